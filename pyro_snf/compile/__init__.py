@@ -1,0 +1,1 @@
+"""Running Pyro code as graphs of tensor operations."""

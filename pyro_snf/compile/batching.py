@@ -1,0 +1,94 @@
+"""Running code that was written for one particle on many, with ``torch.vmap``."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+_IN_PLACE_DRAWS = {
+    Tensor.cauchy_,
+    Tensor.exponential_,
+    Tensor.geometric_,
+    Tensor.log_normal_,
+    Tensor.normal_,
+    Tensor.uniform_,
+}
+_BUFFERS = {
+    *(torch.empty, torch.full, torch.ones, torch.zeros, torch.eye, torch.clone, Tensor.clone),
+    *(torch.empty_like, torch.full_like, torch.ones_like, torch.zeros_like),
+    *(Tensor.new_empty, Tensor.new_full, Tensor.new_ones, Tensor.new_zeros),
+}
+
+
+def vectorize(
+    fn: Callable[[Tensor], Any], x: Tensor, *, random: bool = False, buffers: bool = False
+) -> Any:
+    """``fn`` on each row of ``x``, in one pass.
+
+    :param random: whether ``fn`` may draw random numbers, which then differ between rows.
+    :param buffers: give each row its own copy of the tensors that the user's code allocates, so
+        that it can fill them in place.
+    """
+
+    def on_row(row: Tensor) -> Any:
+        with _PerRow(row, buffers):
+            return fn(row)
+
+    return torch.vmap(on_row, randomness="different" if random else "error")(x)
+
+
+def calling_module() -> str:
+    """From inside ``__torch_function__``: the module whose code called the torch function."""
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+class _PerRow(TorchFunctionMode):
+    """Rewrites the calls that vmap cannot batch, or that would let one row stop all."""
+
+    def __init__(self, row: Tensor, buffers: bool) -> None:
+        super().__init__()
+        self.row, self.buffers = row, buffers
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.linalg.cholesky:
+            factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
+            return torch.where(failed[..., None, None] == 0, factor, torch.nan)
+        if func in _IN_PLACE_DRAWS and ".distributions." in calling_module():
+            # Distributions draw into an empty tensor and use the one returned.
+            args = (self.row.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:])
+        result = func(*args, **kwargs)
+        if (
+            self.buffers
+            and func in _BUFFERS
+            and result.is_floating_point()
+            and not calling_module().startswith(("torch.", "pyro.", "pyro_snf."))
+        ):
+            return result + self.row.new_zeros((), dtype=result.dtype)
+        return result
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Turn validation off, and restore torch's flag too, which Pyro's own context overwrites."""
+    torch_flag = Distribution._validate_args
+    try:
+        with pyro.validation_enabled(False):
+            yield
+    finally:
+        Distribution.set_default_validate_args(torch_flag)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

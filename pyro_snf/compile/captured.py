@@ -1,0 +1,226 @@
+"""A function of tensors that moves to a graph, and then to native code, as that pays."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pyro_snf.compile.graph import Graph
+from pyro_snf.compile.record import CaptureError, Recorder, active_recorder
+from pyro_snf.compile.watch import PLAIN, Unwatched, Watch
+
+# Costs in seconds, measured on a 2 GHz core. Deciding by counts and not by the clock keeps a
+# seeded run repeatable, since native code rounds differently.
+_SAVED_PER_OPERATION = 3.5e-6
+_SAVED_PER_ELEMENT = 4e-10
+_COMPILER_START = 12.0
+_COMPILE_PER_OPERATION = 1.2e-2
+
+_MAX_NATIVE_OPERATIONS = 20_000
+_MAX_SIGNATURES = 32
+#: A graph that served fewer calls than this did not pay for its capture.
+_WORTHWHILE_CALLS = 20
+
+
+class SlowPathWarning(UserWarning):
+    """Work runs on a slower path than usual, for the reason given. Results are unaffected."""
+
+
+@dataclass
+class _Entry:
+    """The state kept for one signature of the arguments."""
+
+    #: Arguments that are known by identity, which holding them keeps unique.
+    objects: list[Any]
+    #: The calls to run in Python before the next capture, and that wait's length.
+    wait: int
+    patience: int = 1
+    graph: Graph | None = None
+    watch: Watch | None = None
+    calls: int = 0
+    expected_calls: int = 0
+
+
+class Captured(Unwatched):
+    """Gives what ``fn`` gives, without gradients, by the fastest way that is sure to be right.
+
+    ``fn`` returns a sequence. Arguments may nest in tuples, lists and dicts. Each signature
+    (shapes of tensors, values of everything else) first runs in Python, then as a graph. The
+    graph is dropped when anything that ``watched`` can reach changes, and compiled once it has
+    lost as much time as compiling takes.
+
+    :param name: what to call the work in a warning.
+    :param fold_data: see :class:`Graph`.
+    :param expected_calls: compile early if this many calls would pay for it.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Sequence[Any]],
+        name: str,
+        watched: Sequence[Any] = (),
+        *,
+        fold_data: bool = False,
+        expected_calls: float = 0,
+    ) -> None:
+        self.fn, self.name, self.watched = fn, name, watched
+        self.fold_data, self.expected_calls = fold_data, expected_calls
+        #: How the last call ran: "python", "graph" or "native".
+        self.path = "python"
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._can_compile = True
+        self._python_calls = 0
+        self._obstacle = "its arguments keep changing in shape or Python value (pass tensors)"
+        self._warned: set[str] = set()
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if (recorder := active_recorder()) is not None:
+            return self.fn(*args) if recorder.inline else self._nest(recorder, args)
+        return self._call(args)[0]
+
+    def _nest(self, recorder: Recorder, args: tuple[Any, ...]) -> Sequence[Any]:
+        """Appear in an outer recording as one call, however large this function is."""
+        with _disable_current_modes():
+            result, entry = self._call(args, hurry=True)
+        node = recorder.add(self._replay, args, {}, result)
+        graph = entry.graph
+        node.meta["work"] = (graph.operations, graph.elements) if graph else (10**9, 0)
+        return result
+
+    def _replay(self, *args: Any) -> Sequence[Any]:
+        return self._call(args)[0]
+
+    def _call(self, args: tuple[Any, ...], hurry: bool = False) -> tuple[Sequence[Any], _Entry]:
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        modes = (torch.get_default_dtype(), Distribution._validate_args)
+        entry = self._entry((_signature(args, tensors, objects), modes), objects)
+        if entry.graph is not None:
+            try:
+                return self._run_graph(entry, args, tensors), entry
+            except CaptureError as error:
+                self._drop(entry, str(error))
+        elif entry.wait <= 0 or (hurry and entry.patience == 1):
+            return self._capture(entry, args, tensors, native=False), entry
+        entry.wait -= 1
+        self.path = "python"
+        result = self.fn(*args)
+        self._python_calls += 1
+        if self._python_calls == _WORTHWHILE_CALLS:
+            self._warn("python", f"runs in Python, not as a graph, because {self._obstacle}")
+        return result, entry
+
+    def _entry(self, key: Hashable, objects: list[Any]) -> _Entry:
+        entry = self._entries.get(key)
+        if entry is None:
+            entry = self._entries[key] = _Entry(objects, wait=1)
+            if len(self._entries) > _MAX_SIGNATURES:
+                self._entries.popitem(last=False)
+        self._entries.move_to_end(key)
+        return entry
+
+    def _run_graph(self, entry: _Entry, args: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        graph, watch = entry.graph, entry.watch
+        assert graph is not None and watch is not None
+        if (name := watch.changed()) is not None:
+            raise CaptureError(f"{name!r} keeps changing (pass it to the model as a tensor)")
+        if not graph.is_current():
+            raise CaptureError("a tensor that it holds keeps changing")
+        entry.calls += 1
+        if entry.calls == _WORTHWHILE_CALLS:
+            self._python_calls = 0
+        if not graph.native and self._compiling_pays(graph, entry.calls):
+            return self._capture(entry, args, tensors, native=True)
+        self.path = "native" if graph.native else "graph"
+        return graph(tensors)
+
+    def _compiling_pays(self, graph: Graph, calls: int) -> bool:
+        if not self._can_compile or graph.operations > _MAX_NATIVE_OPERATIONS:
+            return False
+        saved = graph.operations * _SAVED_PER_OPERATION + graph.elements * _SAVED_PER_ELEMENT
+        cost = _COMPILER_START + graph.operations * _COMPILE_PER_OPERATION
+        if calls >= _WORTHWHILE_CALLS // 2 and self.expected_calls * saved > cost:
+            self.expected_calls = 0  # the promise pays for one compilation only
+            return True
+        return calls * saved > cost
+
+    def _capture(
+        self, entry: _Entry, args: tuple[Any, ...], tensors: list[Tensor], native: bool
+    ) -> Sequence[Any]:
+        """Run ``fn`` while recording it, and keep the graph if it can stand for later calls."""
+        self.path = "python"
+        try:
+            watch = Watch([*self.watched, *entry.objects])
+        except CaptureError as error:
+            self._refuse(entry, str(error))
+            return self.fn(*args)
+        # New tensor objects, in case fn can also reach the same ones by another route.
+        inputs = [t.view_as(t) if t.requires_grad else t.detach() for t in tensors]
+        recorder = Recorder(inline=native)
+        result = recorder.record(lambda *xs: self.fn(*_rebuild(args, iter(xs))), inputs)
+        try:
+            if recorder.failure is not None:
+                raise CaptureError(recorder.failure)
+            watch.settle()
+            entry.graph = Graph(recorder.recording, inputs, fold_data=self.fold_data, native=native)
+            entry.watch = watch
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            if native:
+                self._can_compile = False
+                self._warn("native", f"runs as a graph, not as native code: {reason}")
+            else:
+                self._refuse(entry, reason)
+        return result
+
+    def _drop(self, entry: _Entry, reason: str) -> None:
+        entry.patience = 1 if entry.calls >= _WORTHWHILE_CALLS else 4 * entry.patience
+        entry.graph, entry.watch, entry.calls, entry.wait = None, None, 0, entry.patience
+        self._obstacle = reason
+
+    def _refuse(self, entry: _Entry, reason: str) -> None:
+        entry.patience *= _WORTHWHILE_CALLS
+        entry.wait, self._obstacle = entry.patience, reason
+        self._warn("python", f"runs in Python, not as a graph, because {reason}")
+
+    def _warn(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"{self.name} {text}.", SlowPathWarning, stacklevel=2)
+
+
+def _signature(value: Any, tensors: list[Tensor], objects: list[Any]) -> Hashable:
+    """What a graph assumes about ``value``. Its tensors and other objects are collected."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+    if isinstance(value, PLAIN):
+        return type(value), value
+    if _is_sequence(value):
+        return type(value), tuple([_signature(part, tensors, objects) for part in value])
+    if type(value) is dict:
+        return tuple([(key, _signature(part, tensors, objects)) for key, part in value.items()])
+    objects.append(value)
+    return id(value)
+
+
+def _rebuild(value: Any, tensors: Any) -> Any:
+    """``value`` with its tensors replaced, in the order that :func:`_signature` found them."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return next(tensors)
+    if _is_sequence(value):
+        parts = [_rebuild(part, tensors) for part in value]
+        return getattr(type(value), "_make", type(value))(parts)
+    if type(value) is dict:
+        return {key: _rebuild(part, tensors) for key, part in value.items()}
+    return value
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make"))

@@ -1,0 +1,98 @@
+"""A recording made callable, by Python or as native code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pyro_snf.compile.record import CaptureError, Recording
+from pyro_snf.compile.simplify import simplify, tune_for_compiler, tune_for_python, work
+
+aten = torch.ops.aten
+
+
+class Graph:
+    """Repeats a recorded call on new inputs.
+
+    :param fold_data: compute once what depends only on tensors that need no gradient.
+    :param native: compile with Inductor.
+    """
+
+    def __init__(
+        self, recording: Recording, inputs: Sequence[Tensor], *, fold_data: bool, native: bool
+    ) -> None:
+        externals = recording.externals
+        data = {node: t for node, t in externals.items() if fold_data and not t.requires_grad}
+        self._externals = list(externals.values())
+        self._folded = [t for t in data.values() if not t.is_inference()]
+        self._state = self._tensor_state()
+        simplify(recording, data)
+        self.operations, self.elements = work(recording)
+        self.native = native
+
+        self._template = [None if isinstance(x, fx.Node) else x for x in recording.outputs]
+        self._slots = [i for i, x in enumerate(recording.outputs) if isinstance(x, fx.Node)]
+        self._checked = [where for _, where in recording.checks]
+        _close(recording)
+        (tune_for_compiler if native else tune_for_python)(recording)
+        held = {**recording.externals, **recording.constants}
+        self._held = list(held.values())
+        for node in reversed([*recording.inputs, *held]):
+            first = next(iter(recording.graph.nodes))
+            if first is not node:
+                first.prepend(node)
+        module = fx.GraphModule({}, recording.graph)
+        self._run = _compile(module, [*inputs, *self._held]) if native else module.forward
+
+    def _tensor_state(self) -> list[Any]:
+        layouts = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._externals]
+        return layouts + [(t._version, t.data_ptr()) for t in self._folded]
+
+    def is_current(self) -> bool:
+        """Whether the tensors that the graph holds are still what it took them for."""
+        return self._tensor_state() == self._state
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """Raises CaptureError, with the random state restored, if a check fails."""
+        random_state = torch.get_rng_state() if self._checked else None
+        with torch.no_grad():
+            values = self._run(*inputs, *self._held)
+        if random_state is not None and not all(passed := values[-1].tolist()):
+            torch.set_rng_state(random_state)
+            where = self._checked[passed.index(False)]
+            raise CaptureError(f"{where} reads the value of a tensor that changes")
+        result = list(self._template)
+        for slot, value in zip(self._slots, values, strict=False):
+            result[slot] = value
+        return result
+
+
+def _close(recording: Recording) -> None:
+    """Add the output node: each tensor in memory of its own, then the checks."""
+    graph, outputs = recording.graph, []
+    taken = {node for node in graph.nodes if node.op == "placeholder"}
+    for node in recording.outputs:
+        if isinstance(node, fx.Node):
+            if node in taken or node.meta["root"] is not node:
+                node = graph.call_function(aten.clone.default, (node,))
+            taken.add(node)
+            outputs.append(node)
+    if recording.checks:
+        checks = [node for node, _ in recording.checks]
+        outputs.append(graph.call_function(aten.stack.default, (checks,)))
+    graph.output(tuple(outputs))
+
+
+def _compile(module: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+    import torch._inductor
+
+    options = {
+        # Draw from torch's generator in the recorded order, as eager code does.
+        "fallback_random": True,
+        # Graph.is_current and the caller's key have checked the layouts.
+        "size_asserts": False,
+        "alignment_asserts": False,
+    }
+    with torch.no_grad(), torch.random.fork_rng():
+        return torch._inductor.compile(module, [t.detach() for t in examples], options)

@@ -1,0 +1,233 @@
+"""Recording the tensor operations of one call as a ``torch.fx`` graph.
+
+``make_fx`` does the same through the same dispatch hook, but builds a fake tensor for each
+operation, which makes it nine times slower, and it refuses the reads of tensor values that
+Pyro's validation makes. Here such a read becomes a check: the graph recomputes the value, and
+is good for as long as that stays what it was.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+aten = torch.ops.aten
+LIBRARIES = frozenset(
+    {"numpy", "opt_einsum", "pyro", "pyro_snf", "torch", *sys.stdlib_module_names}
+)
+
+
+class CaptureError(Exception):
+    """The call does something that a graph cannot repeat."""
+
+
+@dataclass
+class Recording:
+    """A graph without an output node, and what its placeholders stand for.
+
+    Each node's ``meta`` has its ``root``, the node that owns its memory, and for a tensor its
+    ``shape``, ``dtype`` and ``device``.
+    """
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    inputs: list[fx.Node] = field(default_factory=list)
+    #: Tensors that the call found by itself: parameters, buffers, data in closures.
+    externals: dict[fx.Node, Tensor] = field(default_factory=dict)
+    constants: dict[fx.Node, Tensor] = field(default_factory=dict)
+    #: Roots whose memory is written in place.
+    mutated: set[fx.Node] = field(default_factory=set)
+    #: Booleans that must hold, each with the line of code that relied on it.
+    checks: list[tuple[fx.Node, str]] = field(default_factory=list)
+    #: What the call returned, with nodes in place of tensors.
+    outputs: list[Any] = field(default_factory=list)
+
+    def placeholder(self, tensor: Tensor) -> fx.Node:
+        with self.graph.inserting_after():
+            node = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
+        node.meta.update(root=node, shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return node
+
+    def constant(self, tensor: Tensor) -> fx.Node:
+        node = self.placeholder(tensor)
+        self.constants[node] = tensor
+        return node
+
+
+class Recorder(TorchDispatchMode):
+    """Runs each operation and adds it to ``recording``.
+
+    :param inline: whether captured functions met on the way are recorded operation by operation,
+        as the compiler needs, or as one call.
+    """
+
+    def __init__(self, inline: bool) -> None:
+        super().__init__()
+        self.inline = inline
+        self.recording = Recording()
+        #: Why the recording is useless. The call still runs to its end, and gives its result.
+        self.failure: str | None = None
+        self._nodes = WeakTensorKeyDictionary()
+        self._created: set[StorageWeakRef] = set()
+
+    def record(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Tensor]) -> Sequence[Any]:
+        for tensor in inputs:
+            self._nodes[tensor] = node = self.recording.placeholder(tensor)
+            self.recording.inputs.append(node)
+        with _HiddenReads(), self:
+            result = fn(*inputs)
+        self.recording.outputs = list(self._as_nodes(tuple(result)))
+        return result
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.failure is not None:
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:
+            self._nodes[args[0]] = self.recording.constant(args[0].clone())
+            self.add(aten.clone.default, args, {}, args[0])
+            return args[0]
+        if op is aten.index.Tensor:
+            args = (args[0], [part for index in args[1] for part in self._positions(index)])
+        result = op(*args, **kwargs)
+        tags = op.tags
+        if kwargs.get("generator") is not None:
+            self.failure = f"{_caller()} draws from its own torch.Generator"
+        elif torch.Tag.data_dependent_output in tags or (
+            torch.Tag.dynamic_output_shape in tags and op is not aten.index.Tensor
+        ):
+            self._freeze(args, result)
+        else:
+            self.add(op, args, kwargs, result)
+        return result
+
+    def add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> fx.Node:
+        """Add a call that has been run."""
+        node_args, node_kwargs = self._as_nodes(args), self._as_nodes(kwargs)
+        node = self.recording.graph.call_function(op, node_args, node_kwargs)
+        root = None
+        schema = getattr(op, "_schema", None)
+        if schema is not None and schema.is_mutable:
+            given = dict(zip((a.name for a in schema.arguments), node_args, strict=False))
+            given.update(node_kwargs)
+            written = [given.get(a.name) for a in schema.arguments if a.is_write]
+            roots = [n.meta["root"] for n in tree_leaves(written) if n is not None]
+            self.recording.mutated.update(roots)
+            node.meta["impure"] = True
+            root = roots[0] if schema.returns and schema.returns[0].alias_info else None
+        elif schema is not None and (op.is_view or op is aten._unsafe_view.default):
+            root = node_args[0].meta["root"]
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or result is None:
+            node.meta["impure"] = True
+        self._bind(node, result, root)
+        return node
+
+    def _bind(self, node: fx.Node, result: Any, root: fx.Node | None) -> None:
+        node.meta["root"] = root or node
+        if isinstance(result, Tensor):
+            node.meta.update(shape=result.shape, dtype=result.dtype, device=result.device)
+            self._nodes[result] = node
+            if result.layout != torch.strided:
+                self.failure = f"{_caller()} uses a sparse tensor"
+            elif root is None:
+                self._created.add(StorageWeakRef(result.untyped_storage()))
+        elif isinstance(result, list | tuple):
+            for index, part in enumerate(result):
+                item = self.recording.graph.call_function(operator.getitem, (node, index))
+                self._bind(item, part, root or node)
+        elif result is not None:
+            self.failure = f"{_caller()} reads a number out of a tensor"
+
+    def _as_nodes(self, value: Any) -> Any:
+        return map_aggregate(value, lambda x: self._node(x) if isinstance(x, Tensor) else x)
+
+    def _node(self, tensor: Tensor) -> fx.Node:
+        node = self._nodes.get(tensor)
+        if node is None:
+            if tensor.layout != torch.strided:
+                self.failure = f"{_caller()} uses a sparse tensor"
+            elif StorageWeakRef(tensor.untyped_storage()) in self._created:
+                self.failure = f"{_caller()} reaches a tensor's memory by an unrecorded route"
+            self._nodes[tensor] = node = self.recording.placeholder(tensor)
+            self.recording.externals[node] = tensor
+        return node
+
+    def pin(self, tensor: Tensor) -> None:
+        """Python has seen this tensor's value: the graph holds only while it stays the same."""
+        seen, graph = self.recording.constant(tensor.detach().clone()), self.recording.graph
+        same = graph.call_function(aten.eq.Tensor, (self._node(tensor), seen))
+        check = graph.call_function(aten.all.default, (same,))
+        for node, shape in ((same, tensor.shape), (check, torch.Size())):
+            node.meta.update(root=node, shape=shape, dtype=torch.bool)
+        self.recording.checks.append((check, _caller()))
+
+    def _freeze(self, args: tuple[Any, ...], result: Any) -> None:
+        for leaf in tree_leaves(args):
+            if isinstance(leaf, Tensor):
+                self.pin(leaf)
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self._nodes[leaf] = self.recording.constant(leaf.clone())
+                self.add(aten.clone.default, (leaf,), {}, leaf)
+
+    def _positions(self, index: Tensor | None) -> Sequence[Tensor | None]:
+        """A boolean mask as fixed positions, since the shape of the result depends on it."""
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        positions = index.nonzero().unbind(-1)
+        self._freeze((index,), positions)
+        return positions
+
+
+def active_recorder() -> Recorder | None:
+    mode = _get_current_dispatch_mode()
+    return mode if isinstance(mode, Recorder) else None
+
+
+class _HiddenReads(TorchFunctionMode):
+    """Catches the ways to read a tensor that go round the dispatcher."""
+
+    _READERS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
+    _BUILDERS = frozenset({torch.tensor, torch.as_tensor, Tensor.new_tensor})
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in self._READERS:
+            read = [args[0]]
+        elif func in self._BUILDERS:
+            lists = [arg for arg in args if isinstance(arg, list | tuple)]
+            read = [leaf for leaf in tree_leaves(lists) if isinstance(leaf, Tensor)]
+        else:
+            read = []
+        if read and (recorder := active_recorder()) is not None:
+            with _disable_current_modes():
+                for tensor in read:
+                    recorder.pin(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+def _caller() -> str:
+    """The innermost line of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
+            return f"{frame.f_code.co_name} (line {frame.f_lineno} of {frame.f_code.co_filename})"
+        frame = frame.f_back
+    return "the step"

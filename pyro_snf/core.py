@@ -1,0 +1,104 @@
+"""The layer contract: a pair of Markov kernels, K from latent to data and R back."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from pyro_snf.annealing import Bridge
+
+
+class Step(NamedTuple):
+    """One draw from one of a layer's kernels."""
+
+    value: Tensor
+    #: The log of the opposite kernel over the kernel taken.
+    log_ratio: Tensor
+    #: The log-probability of the accept/reject decisions; the number 0 if there were none.
+    log_choice: Tensor | float = 0.0
+
+
+class Context(NamedTuple):
+    """What a layer may need besides its input. A flow makes one for each pass."""
+
+    bridge: Bridge | None = None
+    condition: Tensor | None = None
+
+
+NO_CONTEXT = Context()
+
+
+class Layer(nn.Module):
+    """A pair of Markov kernels on tensors of shape ``(..., dim)``."""
+
+    def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
+        """Draw from K(x, .), towards the data."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward kernel: define push.")
+
+    def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
+        """Draw from R(y, .), towards the latent."""
+        raise NotImplementedError(f"{type(self).__name__} has no reverse kernel: define pull.")
+
+
+class Chain(Layer):
+    """Layers one after another, itself a layer."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        super().__init__()
+        for index, layer in enumerate(layers):
+            if not isinstance(layer, Layer):
+                raise TypeError(
+                    f"Layer {index} is a {type(layer).__name__}, which has no push and pull. "
+                    "Subclass pyro_snf.Layer, or wrap a transform in pyro_snf.FromTransform."
+                )
+            self.add_module(str(index), layer)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Layer:
+        return getattr(self, str(range(len(self))[index]))
+
+    def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return combine(x, self.walk(x, context))
+
+    def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return combine(y, self.walk(y, context, backwards=True))
+
+    def walk(self, x: Tensor, context: Context, *, backwards: bool = False) -> Iterator[Step]:
+        """Each layer's step, in the order taken."""
+        order = range(len(self))
+        for index in reversed(order) if backwards else order:
+            layer = self[index]
+            try:
+                step = layer.pull(x, context) if backwards else layer.push(x, context)
+            except Exception as error:
+                error.add_note(f"In layer {index} of the chain, a {type(layer).__name__}.")
+                raise
+            x = step.value
+            yield step
+
+
+class Reversed(Layer):
+    """A layer with its two kernels swapped."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return self.layer.pull(x, context)
+
+    def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return self.layer.push(y, context)
+
+
+def combine(start: Tensor, steps: Iterable[Step]) -> Step:
+    """Successive steps from ``start`` as one."""
+    total = Step(start, start.new_zeros(start.shape[:-1]))
+    for value, log_ratio, log_choice in steps:
+        total = Step(value, total.log_ratio + log_ratio, total.log_choice + log_choice)
+    return total

@@ -1,0 +1,6 @@
+"""Transition kernels as Pyro distributions."""
+
+from pyro_snf.distributions.adjusted import HMCKernel, MALAKernel, MetropolisKernel
+from pyro_snf.distributions.unadjusted import LangevinKernel, UnderdampedKernel
+
+__all__ = ["HMCKernel", "LangevinKernel", "MALAKernel", "MetropolisKernel", "UnderdampedKernel"]

@@ -1,0 +1,112 @@
+"""Kernels without an accept step. They miss their target slightly; the weights make up for it."""
+
+import torch
+from torch import Tensor
+
+from pyro_snf.annealing import Beta, Bridge, LogDensity
+from pyro_snf.core import Step
+from pyro_snf.distributions.dynamics import half_square, kick, leapfrog, log_standard_normal
+from pyro_snf.distributions.kernel import Kernel
+
+#: The default bound on each coordinate's drift, in standard deviations of the noise.
+MAX_DRIFT = 10.0
+
+
+class LangevinKernel(Kernel):
+    """One Euler step of Langevin dynamics: N(x + h force, 2h), with h the step size.
+
+    :param max_drift: bounds each coordinate of the drift, in standard deviations of the noise.
+        Without it a steep target throws a few particles to infinity.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        target: LogDensity | Bridge,
+        step_size: float | Tensor,
+        beta: Beta = 1.0,
+        max_drift: float = MAX_DRIFT,
+    ) -> None:
+        super().__init__(x, target, step_size, beta)
+        self.max_drift = max_drift
+
+    @property
+    def scale(self) -> Tensor:
+        return (2 * self.step_size).sqrt()
+
+    def transition(self) -> Step:
+        # The Euler step is one leapfrog step from a fresh momentum, which ends as the noise
+        # that the reverse kernel would need.
+        noise = torch.randn_like(self.x)
+        end, reverse_noise = leapfrog(
+            self.bridge, self.beta, self._at(self.x), noise, self.scale, max_kick=self.max_drift
+        )
+        return Step(end.x, half_square(noise) - half_square(reverse_noise))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        scale = self.scale
+        drift = kick(self._at(self.x).force(self.beta), 0.5 * scale, self.max_drift)
+        return _log_normal(value - self.x - scale * drift, scale)
+
+
+class UnderdampedKernel(Kernel):
+    """One step of underdamped Langevin dynamics: refresh the momentum, leapfrog, refresh again.
+
+    Its values are the position and the momentum joined, of shape ``(..., 2 * dim)``.
+
+    :param x: position and momentum, joined likewise.
+    :param retention: the share of the momentum that a refresh keeps, in (0, 1).
+    :param max_drift: bounds each coordinate of the momentum that a half step adds.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        target: LogDensity | Bridge,
+        step_size: float | Tensor,
+        beta: Beta = 1.0,
+        retention: float | Tensor = 0.9,
+        max_drift: float = MAX_DRIFT,
+    ) -> None:
+        super().__init__(x, target, step_size, beta)
+        if x.shape[-1] % 2:
+            raise ValueError(
+                "UnderdampedKernel moves torch.cat([position, momentum], -1), whose size is even, "
+                f"but x has shape {tuple(x.shape)}."
+            )
+        self.retention = torch.as_tensor(retention, dtype=x.dtype, device=x.device)
+        self.max_drift = max_drift
+
+    def transition(self) -> Step:
+        position, momentum = self.x.chunk(2, -1)
+        before = refresh(momentum, self.retention)
+        end, after = leapfrog(
+            self.bridge, self.beta, self._at(position), before, self.step_size, 1, self.max_drift
+        )
+        final = refresh(after, self.retention)
+        # The reverse kernel is this one with the momentum flipped. A refresh is reversible for
+        # N(0, I), so each contributes its change of kinetic energy.
+        log_ratio = (
+            half_square(before) - half_square(momentum) + half_square(final) - half_square(after)
+        )
+        return Step(torch.cat([end.x, final], -1), log_ratio)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        (position, momentum), (end, final) = self.x.chunk(2, -1), value.chunk(2, -1)
+        half, spread = 0.5 * self.step_size, (1 - self.retention**2).sqrt()
+        velocity = (end - position) / self.step_size
+        before = velocity - kick(self._at(position).force(self.beta), half, self.max_drift)
+        after = velocity + kick(self._at(end).force(self.beta), half, self.max_drift)
+        surprise = self.step_size * (before - self.retention * momentum)
+        return _log_normal(surprise, self.step_size * spread) + _log_normal(
+            final - self.retention * after, spread
+        )
+
+
+def refresh(momentum: Tensor, retention: Tensor) -> Tensor:
+    """Mix a momentum with fresh noise, keeping its law N(0, I)."""
+    return retention * momentum + (1 - retention**2).sqrt() * torch.randn_like(momentum)
+
+
+def _log_normal(residual: Tensor, scale: Tensor) -> Tensor:
+    return log_standard_normal(residual / scale) - scale.log().expand_as(residual).sum(-1)

@@ -1,0 +1,221 @@
+"""The automatic guide."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from pyro_snf.annealing import Bridge, Schedule
+from pyro_snf.core import Chain, Context, Layer
+from pyro_snf.distributions.dynamics import log_standard_normal
+from pyro_snf.distributions.point_mass import PathSite, PointMass
+from pyro_snf.guides import store, survey
+from pyro_snf.guides.centring import Centring
+from pyro_snf.guides.density import Density
+from pyro_snf.guides.explore import Findings, explore
+from pyro_snf.guides.flat import Call, Latent
+from pyro_snf.guides.frames import Frames, StandardNormal, Whitened
+from pyro_snf.layers.mcmc import Underdamped
+from pyro_snf.seeding import seeded
+from pyro_snf.smc.mixture import Mixture
+
+_SUMMARY_DRAWS = 4096
+
+
+def default_layers(dim: int) -> list[Layer]:
+    steps = 4
+    return [Underdamped(0.3 * min(1, (10 / dim) ** 0.25), steps, Schedule(steps), max_drift=3.0)]
+
+
+class AutoSNF(nn.Module):
+    """A guide for the continuous latent sites of ``model``.
+
+    The first call anneals particles to the posterior, and fits a frame to each mode found, in
+    which that mode looks like N(0, I). A draw then picks a frame, starts from N(0, I), passes
+    through the layers, and is mapped to the model's sites.
+
+    Like any guide that is not amortized, it is one distribution whatever it is called with: it
+    keeps the arguments of its first call, and its MCMC layers aim at that posterior.
+
+    :param layers: maps the latent dimension to a list of layers, which work in the frame.
+    """
+
+    frames: Frames
+    layers: Chain
+    precision: Tensor
+    anchor: Tensor
+    baseline: Tensor
+
+    def __init__(
+        self, model: Callable[..., Any], layers: Callable[[int], Sequence[Layer]] | None = None
+    ) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(f"model must be a Pyro model, not a {type(model).__name__}.")
+        if layers is not None and (isinstance(layers, nn.Module) or not callable(layers)):
+            raise TypeError("layers must be a function of the dimension: lambda dim: [...].")
+        # In a tuple, so that a model that is a module keeps its parameters to itself.
+        self._model = (model,)
+        self._recipe = layers
+        self._density: Density | None = None
+        self._name: str | None = None
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self._model[0]
+
+    @property
+    def density(self) -> Density:
+        """The model's log density on flat vectors, in the coordinates of :meth:`propose`."""
+        if self._density is None:
+            raise RuntimeError("Call the guide once with the model's arguments first.")
+        return self._density
+
+    def set_up(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tick: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Bind the guide to these arguments and find the frames, unless that has been done."""
+        if self._density is not None:
+            return
+        with torch.inference_mode(False):
+            flat = survey.flatten(Call(self.model, args, kwargs))
+            probe = torch.randn(2, flat.dim, dtype=flat.dtype, device=flat.device)
+            density = Density(flat, probe)
+            if "frames" not in self._modules:
+                self._build(explore(density, tick))
+        self._bind(density)
+
+    def _build(self, findings: Findings) -> None:
+        self.frames = Frames(findings.mixture)
+        if "layers" not in self._modules:
+            layers = (self._recipe or default_layers)(self.frames.loc.shape[1])
+            self.layers = Chain(list(layers)).to(self.frames.loc)
+            self._recipe = None  # a lambda would keep the guide from being pickled
+        self.register_buffer("precision", findings.centring.precision.clone())
+        self.register_buffer("anchor", findings.centring.anchor.clone())
+        self.register_buffer("baseline", findings.log_evidence.clone())
+
+    def _bind(self, density: Density) -> None:
+        if density.flat.dim != len(self.anchor):
+            raise ValueError(
+                f"The loaded guide has {len(self.anchor)} latent dimensions, but this model has "
+                f"{density.flat.dim}. For a new guide, call pyro.clear_param_store() first."
+            )
+        self.to(density.flat.device, density.flat.dtype)
+        density.flat.use(Centring(self.precision, self.anchor))
+        self._density = density
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        # The shapes come from the set-up, which a loaded guide does not repeat.
+        mixture = Mixture(*(state[f"{prefix}frames.{key}"] for key in Mixture._fields))
+        if "frames" not in self._modules or self.frames.scale.shape != mixture.scale.shape:
+            centring = Centring(*(state[prefix + key] for key in Centring._fields))
+            self._build(Findings(mixture, centring, state[prefix + "baseline"]))
+        super()._load_from_state_dict(state, prefix, *rest)
+        if self._density is not None:
+            self._bind(self._density)
+
+    def __getstate__(self) -> dict[str, Any]:
+        for parameter in self.parameters():
+            vars(parameter).pop("unconstrained", None)  # a weak reference that pyro.param adds
+        return {**vars(self), "_name": None}
+
+    def _enter_store(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._name is not None and store.holds(self._name, self):
+            return
+        could_be_saved = self._name is not None or "frames" not in self._modules
+        if could_be_saved and (loaded := store.loaded_state(self._name)):
+            self.load_state_dict(loaded[1])
+            store.remove(loaded[0])
+        self.set_up(args, kwargs)
+        self._name = store.place(self)
+
+    def leave_store(self) -> None:
+        """Take the guide's entries out of the parameter store, until it is next called."""
+        if self._name is not None and store.holds(self._name, self):
+            store.remove(self._name)
+        self._name = None
+
+    def propose(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor | float]:
+        """Flat draws, their path log densities, and the log-probabilities of their decisions."""
+        mixture = self.frames()
+        component = mixture.choose(shape)
+        loc = mixture.loc
+        start = torch.randn((*shape, loc.shape[1]), dtype=loc.dtype, device=loc.device)
+        bridge = Bridge(Whitened(self.density, mixture, component), StandardNormal())
+        z, log_ratio, log_choice = self.layers.push(start, Context(bridge))
+        u = mixture.place(z, component)
+        if component is None:
+            log_frame = -mixture.log_dets()[0]
+        else:  # the reverse kernel picks a frame by its share of the mixture's density at u
+            log_frame = mixture(u) - log_standard_normal(z)
+        return u, log_standard_normal(start) - log_ratio + log_frame, log_choice
+
+    def _draw(self, shape: torch.Size) -> tuple[Tensor, Tensor | float]:
+        u, log_density, log_choice = self.propose(shape)
+        values, log_jacobian = self.density.values(u)
+        return torch.cat([values, (log_density - log_jacobian).unsqueeze(-1)], -1), log_choice
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        self._enter_store(args, kwargs)
+        for key, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                pyro.param(f"{self._name}.{key}")
+        latents = list(self.density.flat.latents.values())
+        sizes = [(latent.batch_shape + latent.event_shape).numel() for latent in latents]
+        path = PathSite(self._draw, sum(sizes) + 1, self.baseline)
+        packed = pyro.sample("_AutoSNF_path", path, infer={"is_auxiliary": True})
+        *parts, log_density = packed.split([*sizes, 1], -1)
+
+        frames = {frame.name: frame for latent in latents for frame in latent.plates}
+        plates = {
+            name: pyro.plate(name, None if frame.size == -1 else frame.size, dim=frame.dim)
+            for name, frame in frames.items()
+        }
+        # The path's density rides on one real site, shared out so that it counts once.
+        carrier = min(latents, key=lambda latent: latent.batch_shape.numel() or torch.inf)
+        result = {}
+        for latent, part in zip(latents, parts, strict=True):
+            share = log_density[..., 0] / latent.batch_shape.numel() if latent is carrier else 0.0
+            with ExitStack() as stack:
+                for frame in latent.plates:
+                    stack.enter_context(plates[frame.name])
+                site = PointMass(_shaped(part, latent), share, len(latent.event_shape))
+                result[latent.name] = pyro.sample(latent.name, site)
+        return result
+
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each coordinate's median under the guide. See :meth:`quantiles`."""
+        return {name: x[0] for name, x in self.quantiles([0.5], *args, **kwargs).items()}
+
+    def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each coordinate's quantiles under the guide, stacked along a new first axis.
+
+        They come from 4,096 draws with a fixed seed. The medians of a simplex need not sum to 1.
+        """
+        if self._density is None or self._name is not None:
+            self._enter_store(args, kwargs)
+        with torch.no_grad(), seeded(0):
+            values = self.density.values(self.propose((_SUMMARY_DRAWS,))[0])[0]
+        levels = torch.as_tensor(quantiles, dtype=values.dtype, device=values.device).reshape(-1)
+        # torch.quantile refuses large inputs.
+        table = torch.cat([block.quantile(levels, 0) for block in values.split(1024, -1)], -1)
+        latents = self.density.flat.latents.values()
+        shapes = [latent.batch_shape + latent.event_shape for latent in latents]
+        parts = table.split([shape.numel() for shape in shapes], -1)
+        return {
+            latent.name: part.reshape(len(levels), *shape).to(latent.dtype)
+            for latent, part, shape in zip(latents, parts, shapes, strict=True)
+        }
+
+
+def _shaped(part: Tensor, latent: Latent) -> Tensor:
+    """A site's slice of the packed draws, with the particle plates to the left of its own."""
+    batch_shape = torch.broadcast_shapes(part.shape[:-1], latent.batch_shape)
+    return part.reshape(batch_shape + latent.event_shape).to(latent.dtype)

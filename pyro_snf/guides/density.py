@@ -1,0 +1,210 @@
+"""A flat model on batches of particles: its density, score and values, each captured."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+from pyro_snf.annealing import finite
+from pyro_snf.compile.batching import first_line, unvalidated, vectorize
+from pyro_snf.compile.captured import Captured, SlowPathWarning
+from pyro_snf.guides.flat import FlatModel, StructureError
+
+Tensors = tuple[Tensor, ...]
+
+_MAX_CHUNK = 4096
+#: Elements in a chunk's widest tensor, so that it stays in cache, and in all of its tensors.
+_WIDEST, _TOTAL = 1 << 18, 1 << 25
+#: Scores are bounded so that sums of their squares stay finite in float32.
+_MAX_SCORE = 1e17
+
+
+class Density:
+    """The log density of ``flat`` on tensors of shape ``(..., dim)``.
+
+    :param probe: a few points at which to find out how the model can be batched.
+    """
+
+    def __init__(self, flat: FlatModel, probe: Tensor) -> None:
+        self.flat = flat
+        #: Whether vmap can run the model, and whether it must batch the model's own buffers.
+        self.batched, self.buffers = True, False
+        self.chunk = self._choose_batching(probe)
+        self._wire()
+
+    def _wire(self) -> None:
+        self.value_and_score = _RowWise(self._value_and_score, self, "The model's density")
+        self.values = _RowWise(partial(self.map, self.flat.values), self, "The model's prior")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if not isinstance(v, _RowWise)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._wire()
+
+    def __call__(self, u: Tensor) -> Tensor:
+        return self.value_and_score(u)[0]
+
+    def map(
+        self, fn: Callable[[Tensor], Tensors], u: Tensor, random: bool = False, loop: bool = False
+    ) -> Tensors:
+        """``fn``, which runs the model for one particle, on each row of ``u``."""
+        with unvalidated():
+            if self.batched and not loop:
+                return vectorize(fn, u, random=random, buffers=self.buffers)
+            return tuple(map(torch.stack, zip(*map(fn, u.unbind()), strict=True)))
+
+    def raw_value_and_score(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        differentiable = u.requires_grad
+        with torch.enable_grad():
+            u = u if differentiable else u.detach().requires_grad_()
+            (value,) = self.map(self._log_density, u)
+            return value, _pull_back([value], u, [torch.ones_like(value)], differentiable)
+
+    def _value_and_score(self, u: Tensor) -> Tensors:
+        value, score = self.raw_value_and_score(u)
+        value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
+        return value, finite(score).clamp(-_MAX_SCORE, _MAX_SCORE)
+
+    def _log_density(self, u: Tensor) -> Tensors:
+        try:
+            return self.flat.log_density(u)
+        except torch.linalg.LinAlgError:
+            if self.batched:
+                raise
+            return (u.new_full((), -math.inf),)
+
+    def _choose_batching(self, probe: Tensor) -> int:
+        """Settle how to batch the model, and give the number of particles to run at once."""
+        size = _Size()
+        state = torch.get_rng_state()
+        self.batched = False
+        with size, torch.enable_grad():
+            self.map(self._log_density, probe[:1].clone().requires_grad_())
+        if not torch.equal(state, torch.get_rng_state()):
+            raise ValueError(
+                "The model draws random numbers that are not latent sites (dropout, torch.randn, "
+                "or a site hidden by poutine.block), so its density is not a fixed function. Make "
+                "them pyro.sample sites, or turn them off."
+            )
+        chunk = min(_WIDEST / size.widest, _TOTAL / size.total, _MAX_CHUNK)
+        self.batched = True
+        for self.buffers in (False, True):
+            try:
+                self.raw_value_and_score(probe)
+                break
+            except (StructureError, torch.linalg.LinAlgError):
+                break
+            except Exception as error:
+                obstacle = first_line(error)
+        else:
+            self.batched = False
+            self.raw_value_and_score(probe)  # a fault in the model shows here
+            warnings.warn(
+                "The model runs one particle at a time, which is far slower. A Python `if` or "
+                f".item() on a latent does that; torch.where does not. vmap said: {obstacle}",
+                SlowPathWarning,
+                stacklevel=2,
+            )
+            chunk = min(chunk, 64)
+        return 2 ** max(int(math.log2(chunk)), 0)
+
+
+class _Size(TorchFunctionMode):
+    """Counts the elements that depend on the particle."""
+
+    widest = total = 1
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.grad_fn is not None and not result._is_view():
+            self.widest = max(self.widest, result.numel())
+            self.total += result.numel()
+        return result
+
+
+def _pull_back(
+    outputs: Sequence[Tensor], u: Tensor, cotangents: Sequence[Tensor], keep: bool
+) -> Tensor:
+    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return torch.zeros_like(u)
+    ends, weights = zip(*pairs, strict=True)
+    return torch.autograd.grad(ends, u, weights, create_graph=keep, materialize_grads=True)[0]
+
+
+class _RowWise:
+    """A function of independent rows as one differentiable operation, which works under vmap.
+
+    Its forward and backward passes are each captured once, however often a chain calls them,
+    and the backward pass recomputes, so that a chain holds none of the model's activations.
+    """
+
+    def __init__(self, fn: Callable[[Tensor], Tensors], density: Density, name: str) -> None:
+        self.fn, self.density = fn, density
+        self.forward = Captured(self._forward, name, [density.flat], fold_data=True)
+        self.backward = Captured(self._backward, name, [density.flat], fold_data=True)
+
+    def __call__(self, u: Tensor) -> Any:
+        return _Apply.apply(self, u)
+
+    def in_chunks(self, captured: Captured, u: Tensor, *rest: Tensor) -> Tensors:
+        batch_shape = u.shape[:-1]
+        rows = [
+            x.detach().reshape(-1, *x.shape[len(batch_shape) :]).contiguous() for x in (u, *rest)
+        ]
+        run = captured if self.density.batched else captured.fn
+        chunks = zip(*(x.split(self.density.chunk) for x in rows), strict=True)
+        results = zip(*(self._rescued(run, *chunk) for chunk in chunks), strict=True)
+        joined = (torch.cat(parts) for parts in results)
+        return tuple(x.reshape(batch_shape + x.shape[1:]) for x in joined)
+
+    def _rescued(self, run: Callable[..., Sequence[Tensor]], *chunk: Tensor) -> Sequence[Tensor]:
+        try:
+            return run(*chunk)
+        except torch.linalg.LinAlgError:  # one wild particle must not stop the others
+            if not self.density.batched:
+                raise
+            self.density.batched = False
+            try:
+                return getattr(run, "fn", run)(*chunk)
+            finally:
+                self.density.batched = True
+
+    def _forward(self, u: Tensor) -> Tensors:
+        with torch.no_grad():
+            return tuple(x.detach() for x in self.fn(u))
+
+    def _backward(self, u: Tensor, *cotangents: Tensor) -> Tensors:
+        with torch.enable_grad():
+            u = u.detach().requires_grad_()
+            return (finite(_pull_back(self.fn(u), u, cotangents, False)),)
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(op: _RowWise, u: Tensor) -> Tensors:
+        return op.in_chunks(op.forward, u)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[_RowWise, Tensor], output: Tensors) -> None:
+        ctx.op = inputs[0]
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.op.in_chunks(ctx.op.backward, *ctx.saved_tensors, *cotangents)[0]
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[None, int], op: _RowWise, u: Tensor) -> tuple[Tensors, int]:
+        return op(u.movedim(in_dims[1], 0)), 0

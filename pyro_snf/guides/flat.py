@@ -1,0 +1,177 @@
+"""One run of a Pyro model, as a function of one unconstrained vector."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from pyro import poutine
+from pyro.distributions.util import sum_rightmost
+from pyro.poutine.indep_messenger import CondIndepStackFrame
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyro_snf.distributions.dynamics import log_standard_normal
+from pyro_snf.guides import sites
+from pyro_snf.guides.centring import Centring
+from pyro_snf.guides.sites import Message
+
+
+class StructureError(ValueError):
+    """The model's latent sites differ between runs."""
+
+
+class Latent(NamedTuple):
+    """A latent site, and its place in the flat vector."""
+
+    name: str
+    batch_shape: torch.Size
+    event_shape: torch.Size
+    plates: tuple[CondIndepStackFrame, ...]
+    dtype: torch.dtype
+    free_shape: torch.Size
+    span: slice
+    #: Whether other latents set its prior's location or scale.
+    hierarchical: bool = False
+    #: Whether its masked entries affect nothing, as with ``obs_mask`` or padding.
+    padded: bool = False
+
+
+class Call(NamedTuple):
+    """A model with its arguments."""
+
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self, handler: Messenger) -> None:
+        # Anything less than a bare block lets outer masks and plates into the model.
+        with suppress(Done), poutine.block(), handler:
+            self.model(*self.args, **self.kwargs)
+
+
+class Done(Exception):
+    """Ends a run of the model early."""
+
+
+@dataclass
+class FlatModel:
+    """A model whose latent sites take their values from slices of one vector."""
+
+    call: Call
+    latents: dict[str, Latent]
+    dtype: torch.dtype
+    device: torch.device
+    #: The sites that are not in the coordinates that the model wrote.
+    centring: dict[str, Centring]
+
+    @property
+    def dim(self) -> int:
+        return max(latent.span.stop for latent in self.latents.values())
+
+    def use(self, centring: Centring) -> None:
+        self.centring = {
+            name: Centring(*(part[latent.span].reshape(latent.free_shape) for part in centring))
+            for name, latent in self.latents.items()
+            if centring.precision[latent.span].isfinite().all()
+        }
+
+    def run(self, u: Tensor, *, latents_only: bool = False) -> "Run":
+        run = Run(self, u, latents_only)
+        self.call.run(run)
+        if missing := self.latents.keys() - run.messages.keys():
+            raise _changed(min(missing))
+        return run
+
+    def log_density(self, u: Tensor) -> tuple[Tensor]:
+        run = self.run(u)
+        return ((run.log_joint() + run.log_jacobian).to(u.dtype),)
+
+    def values(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The latents' values, flattened and joined, and the log Jacobian from ``u`` to them."""
+        run = self.run(u, latents_only=True)
+        values = [run.messages[name]["value"].reshape(-1).to(u.dtype) for name in self.latents]
+        return torch.cat(values), run.log_jacobian
+
+    def site_of(self, coordinate: int) -> str:
+        return next(name for name, x in self.latents.items() if coordinate < x.span.stop)
+
+
+class Run(Messenger):
+    """Supplies the latents of one run, and keeps its sites."""
+
+    def __init__(self, flat: FlatModel, u: Tensor, latents_only: bool) -> None:
+        super().__init__()
+        self.flat, self.latents_only = flat, latents_only
+        # One split has a far cheaper gradient than a slice for each site.
+        sizes = [latent.free_shape.numel() for latent in flat.latents.values()]
+        self.parts = dict(zip(flat.latents, u.split(sizes), strict=True))
+        self.messages: dict[str, Message] = {}
+        #: The model's own learnable parameters, unconstrained.
+        self.params: dict[str, Tensor] = {}
+        self.log_jacobian = u.new_zeros(())
+        #: For each hierarchical site, in free coordinates: value, prior loc and scale, log stretch.
+        self.hierarchy: dict[str, tuple[Tensor, ...]] = {}
+
+    def log_joint(self) -> Tensor:
+        total = self.log_jacobian.new_zeros(())
+        for msg in self.messages.values():
+            if not sites.is_deterministic(msg):
+                total = total + sites.log_prob(msg).sum()
+            if sites.is_data(msg) and sites.has_moving_support(msg):
+                total = total + sites.log_in_support(msg)
+        return total
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if not sites.is_latent(msg):
+            return
+        latent = self.flat.latents.get(msg["name"])
+        if latent is None or msg["fn"].shape() != latent.batch_shape + latent.event_shape:
+            raise _changed(msg["name"])
+        u = self.parts.pop(latent.name).reshape(latent.free_shape)
+        free, log_stretch = self._uncentre(msg, latent, u.to(latent.dtype))
+        transform = sites.to_support(msg)
+        value = transform(free)
+        log_jacobian = transform.log_abs_det_jacobian(free, value)
+        if latent.padded:
+            # Entries that nothing depends on get the law N(0, 1), so that the density is proper.
+            def by_entry(x: Tensor) -> Tensor:
+                return sum_rightmost(x, x.dim() - len(latent.batch_shape))
+
+            idle = log_standard_normal(u.reshape(*latent.batch_shape, -1))
+            log_jacobian = by_entry(log_jacobian) + by_entry(log_stretch)
+            log_jacobian = torch.where(msg["mask"], log_jacobian, idle)
+        elif latent.name in self.flat.centring:
+            self.log_jacobian = self.log_jacobian + log_stretch.sum()
+        self.log_jacobian = self.log_jacobian + log_jacobian.sum().to(u.dtype)
+        msg.update(value=value, done=True)
+
+    def _uncentre(self, msg: Message, latent: Latent, u: Tensor) -> tuple[Tensor, Tensor]:
+        free, log_stretch = u, torch.zeros_like(u)
+        if latent.hierarchical:
+            prior = sites.location_scale(msg)
+            if prior is None:
+                raise _changed(latent.name)
+            if (centring := self.flat.centring.get(latent.name)) is not None:
+                shift, stretch = (x.to(u.dtype) for x in centring.frame(*prior))
+                free, log_stretch = shift + stretch * u, stretch.log()
+            self.hierarchy[latent.name] = (free, *prior, log_stretch)
+        return free, log_stretch
+
+    def _pyro_post_param(self, msg: Message) -> None:
+        self.params[msg["name"]] = msg["value"].unconstrained()
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if not site_is_subsample(msg):
+            self.messages[msg["name"]] = msg
+        if self.latents_only and not self.parts:
+            raise Done
+
+
+def _changed(name: str) -> StructureError:
+    return StructureError(
+        f"The latent site {name!r} comes, goes or changes shape or family between runs of the "
+        "model. AutoSNF needs the same sites each time: sample it always, and branch on its use."
+    )

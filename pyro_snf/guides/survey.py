@@ -1,0 +1,224 @@
+"""First runs of a model: its latent sites, their priors' reach, and what we must refuse."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from pyro.util import check_site_shape
+from torch import Tensor
+
+from pyro_snf.compile.batching import unvalidated
+from pyro_snf.guides import sites
+from pyro_snf.guides.flat import Call, Done, FlatModel, Latent, StructureError
+from pyro_snf.guides.sites import Message
+from pyro_snf.smc.mixture import Mixture
+
+MAX_DIM = 100_000
+_PRIOR_DRAWS = 32
+#: The starting scale of a real coordinate that has no prior.
+_FLAT_SCALE = 10.0
+#: The widest starting scale of a coordinate that passes through exp or a sigmoid.
+_CONSTRAINED_SCALE = 3.0
+
+
+class _PriorDraw(Messenger):
+    """Draws each latent from its prior where it has one, and keeps the free coordinates."""
+
+    def __init__(self, count: int | None = None, tame: bool = False) -> None:
+        super().__init__()
+        self.count, self.tame = count, tame
+        self.free: dict[str, Tensor] = {}
+        self.messages: dict[str, Message] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        _refuse_subsampling(msg)
+        if not sites.is_latent(msg):
+            return
+        transform = sites.to_support(msg)
+        shape = transform.inverse_shape(msg["fn"].shape())
+        free, real = None, _is_real(msg)
+        if sites.has_prior(msg):
+            try:
+                free = transform.inv(msg["fn"].sample()).detach()
+            except (NotImplementedError, RuntimeError):  # no sampler, or a wild parent
+                free = None
+        if free is None:
+            free = torch.randn(shape) * (_FLAT_SCALE if real else 2.0)
+        # A vague prior on a scale draws numbers that overflow whatever depends on them.
+        plausible = free.abs() < (0 if self.tame else 1e15 if real else 15)
+        free = torch.where(plausible, free, 4 * torch.rand_like(free) - 2).requires_grad_()
+        self.free[msg["name"]] = free
+        msg.update(value=transform(free), done=True)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if msg["name"] in self.messages:
+            raise ValueError(f"The model has several sites named {msg['name']!r}.")
+        if not site_is_subsample(msg):
+            self.messages[msg["name"]] = msg
+        if len(self.free) == self.count:
+            raise Done
+
+
+def flatten(call: Call) -> FlatModel:
+    """Lay the model's latent sites out in one vector."""
+    with unvalidated(), torch.enable_grad():
+        draw, log_probs = _first_run(call)
+        if not draw.free:
+            raise ValueError("The model has no latent site: nothing is sampled without obs=.")
+        total = sum(log_prob.sum() for log_prob in log_probs.values())
+        latents, start = {}, 0
+        for name, free in draw.free.items():
+            msg = draw.messages[name]
+            latents[name] = Latent(
+                name,
+                torch.Size(msg["fn"].batch_shape),
+                torch.Size(msg["fn"].event_shape),
+                tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized),
+                free.dtype,
+                free.shape,
+                slice(start, start + free.numel()),
+                hierarchical=any(x.requires_grad for x in sites.location_scale(msg) or ()),
+                padded=_is_padded(msg, total),
+            )
+            start += free.numel()
+        if not 0 < start <= MAX_DIM:
+            raise ValueError(
+                f"The model has {start} latent dimensions; AutoSNF takes 1 to {MAX_DIM}."
+            )
+
+        dtypes = [x.dtype for x in (*log_probs.values(), *draw.free.values())]
+        dtype = reduce(torch.promote_types, dtypes, torch.float32)
+        device = next(iter(draw.free.values())).device
+        flat = FlatModel(call, latents, dtype, device, {})
+        u = torch.cat([free.detach().reshape(-1).to(dtype) for free in draw.free.values()])
+        if any(latent.dtype != dtype for latent in latents.values()):
+            # Follow the data's precision, unless the model multiplies matrices that do not.
+            flat.latents = {name: x._replace(dtype=dtype) for name, x in latents.items()}
+            try:
+                flat.log_density(u)
+            except RuntimeError:
+                flat.latents = latents
+        return flat
+
+
+def _first_run(call: Call) -> tuple[_PriorDraw, dict[str, Tensor]]:
+    for attempt in range(10):
+        draw = _PriorDraw(tame=attempt > 1)
+        try:
+            call.run(draw)
+            log_probs = {name: _checked_log_prob(msg) for name, msg in draw.messages.items()}
+            break
+        except torch.linalg.LinAlgError:
+            if attempt == 9:
+                raise
+    return draw, log_probs
+
+
+def _checked_log_prob(msg: Message) -> Tensor:
+    try:
+        log_prob = sites.log_prob(msg)
+    except Exception as error:
+        error.add_note(f"While computing the log density of the site {msg['name']!r}.")
+        raise
+    if any(frame.vectorized for frame in msg["cond_indep_stack"]):
+        check_site_shape({**msg, "log_prob": log_prob}, math.inf)
+    return log_prob
+
+
+def _refuse_subsampling(msg: Message) -> None:
+    for frame in msg["cond_indep_stack"]:
+        if frame.full_size is not None and frame.size != frame.full_size:
+            raise NotImplementedError(
+                f"The site {msg['name']!r} is in the subsampled plate {frame.name!r}, and AutoSNF "
+                "needs all of the data. Remove subsample and subsample_size from that plate."
+            )
+
+
+def _is_real(msg: Message) -> bool:
+    probe = torch.zeros(sites.to_support(msg).inverse_shape(msg["fn"].shape()))
+    return sites.to_support(msg)(probe) is probe
+
+
+def _is_padded(msg: Message, total: Tensor | int) -> bool:
+    mask = msg["mask"]
+    if not isinstance(mask, Tensor) or not isinstance(total, Tensor) or not total.requires_grad:
+        return False
+    (slope,) = torch.autograd.grad(total, msg["value"], retain_graph=True, materialize_grads=True)
+    return not slope[~mask.expand(msg["fn"].batch_shape)].nan_to_num(0.0).any()
+
+
+def wide_start(flat: FlatModel) -> Mixture:
+    """A diagonal Gaussian that covers the prior."""
+    rows = []
+    with unvalidated():
+        for _ in range(_PRIOR_DRAWS):
+            draw = _PriorDraw(len(flat.latents))
+            try:
+                flat.call.run(draw)
+            except torch.linalg.LinAlgError:
+                continue
+            if draw.free.keys() == flat.latents.keys():
+                rows.append(torch.cat([x.detach().reshape(-1) for x in draw.free.values()]))
+                real = [_is_real(draw.messages[name]) for name in flat.latents]
+    like = {"dtype": flat.dtype, "device": flat.device}
+    if len(rows) < _PRIOR_DRAWS // 4:
+        loc, scale = torch.zeros(flat.dim), torch.full((flat.dim,), 2.0)
+    else:
+        ordered = torch.stack(rows).sort(0).values
+        low, high = ordered[len(rows) // 8], ordered[-1 - len(rows) // 8]
+        loc, scale = (low + high) / 2, 0.65 * (high - low) + 1e-6 * high.abs() + 1e-12
+        for latent, unbounded in zip(flat.latents.values(), real, strict=True):
+            if not unbounded:
+                scale[latent.span].clamp_(max=_CONSTRAINED_SCALE)
+    return Mixture(torch.zeros(1, **like), loc.to(**like)[None], scale.to(**like)[None])
+
+
+def validate(flat: FlatModel, u: Tensor) -> None:
+    """Run the model at ``u`` under the user's own validation, whose errors name the site."""
+    trace = poutine.Trace()
+    for name, msg in flat.run(u).messages.items():
+        trace.add_node(name, **msg)
+    trace.compute_log_prob()
+
+
+def explain_failure(flat: FlatModel, u: Tensor) -> ValueError:
+    """Why the density or its gradient is not finite at ``u``, and everywhere else that we tried."""
+    u = u.detach().requires_grad_()
+    with unvalidated(), torch.enable_grad():
+        messages = flat.run(u).messages
+        for name, msg in messages.items():
+            log_prob = sites.log_prob(msg).sum()
+            if sites.is_data(msg) and sites.has_moving_support(msg):
+                log_prob = log_prob + sites.log_in_support(msg)
+            if not log_prob.isfinite():
+                fault = f"a log density of {log_prob.item()}"
+            elif log_prob.requires_grad and not _has_finite_gradient(log_prob, u):
+                fault = "a gradient that is not finite"
+            else:
+                continue
+            cause = "Look for NaN, infinity or values out of range in its data and parameters."
+            if not msg["value"].isfinite().all():
+                cause = "Its data hold NaN or infinity: drop those rows, or fill and mask them."
+            return ValueError(f"The site {name!r} has {fault} at every point tried. {cause}")
+    return ValueError("The model's log density is not finite at any point tried.")
+
+
+def _has_finite_gradient(value: Tensor, u: Tensor) -> bool:
+    (slope,) = torch.autograd.grad(value, u, retain_graph=True, materialize_grads=True)
+    return bool(slope.isfinite().all())
+
+
+@torch.no_grad()
+def refuse_other_density(flat: FlatModel, call: Call, u: Tensor) -> None:
+    """Raise unless ``call`` has the density that ``flat`` has."""
+    try:
+        with unvalidated():
+            same = torch.allclose(*flat.log_density(u), *replace(flat, call=call).log_density(u))
+    except StructureError:
+        same = False
+    if not same:
+        raise ValueError("This guide was set up for another model or other data: make a new one.")

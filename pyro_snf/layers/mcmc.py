@@ -1,0 +1,171 @@
+"""MCMC layers: moves aimed at the bridge from the flow's base to its target."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from pyro_snf.annealing import Beta, Bridge, Schedule
+from pyro_snf.core import NO_CONTEXT, Context, Layer, Step, combine
+from pyro_snf.distributions.adjusted import HMCKernel, MALAKernel, MetropolisKernel
+from pyro_snf.distributions.dynamics import half_square, leapfrog
+from pyro_snf.distributions.kernel import Kernel
+from pyro_snf.distributions.unadjusted import MAX_DRIFT, LangevinKernel, refresh
+
+Betas = float | Sequence[float] | Schedule
+
+
+class MCMCLayer(Layer):
+    """``steps`` moves of one kind. The reverse kernel makes the same moves in reverse order.
+
+    :param step_size: a number, or one for each coordinate. It is learnt.
+    :param steps: the number of moves.
+    :param beta: where to aim between the base (0) and the target (1): one number, one for each
+        move, or a learnable :class:`Schedule`.
+    """
+
+    kernel: ClassVar[type[Kernel]]
+
+    def __init__(self, step_size: float | Tensor, steps: int = 1, beta: Betas = 1.0) -> None:
+        super().__init__()
+        name = type(self).__name__
+        size = torch.as_tensor(step_size).detach() * 1.0
+        if size.dim() > 1 or not ((size > 0) & size.isfinite()).all():
+            raise ValueError(f"{name} needs a positive step_size, or a vector of them: {step_size}")
+        if steps < 1:
+            raise ValueError(f"{name} needs steps >= 1, not {steps}.")
+        self.log_step_size = nn.Parameter(size.log())
+        self.steps = steps
+        self.options: dict[str, Any] = {}
+        self.beta = beta if isinstance(beta, Schedule) else _fixed_betas(name, beta, steps)
+        if len(self.betas()) != steps:
+            raise ValueError(f"{name} has {steps} steps but {len(self.betas())} betas.")
+
+    @property
+    def step_size(self) -> Tensor:
+        return self.log_step_size.exp()
+
+    def betas(self) -> Sequence[Beta]:
+        return self.beta().unbind() if isinstance(self.beta, Schedule) else self.beta
+
+    def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return combine(x, self._moves(x, self._bridge(x, context), self.betas()))
+
+    def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
+        return combine(y, self._moves(y, self._bridge(y, context), self.betas()[::-1]))
+
+    def _moves(self, x: Tensor, bridge: Bridge, betas: Sequence[Beta]) -> Iterator[Step]:
+        step_size = self.step_size
+        for beta in betas:
+            step = self.kernel(x, bridge, step_size, beta, **self.options).transition()
+            x = step.value
+            yield step
+
+    def _bridge(self, x: Tensor, context: Context) -> Bridge:
+        name = type(self).__name__
+        if context.bridge is None or context.bridge.target is None:
+            raise ValueError(
+                f"{name} moves towards a target, and has none: "
+                "build the flow with SNF(base, layers, target=log_density)."
+            )
+        if self.log_step_size.numel() not in (1, x.shape[-1]):
+            raise ValueError(
+                f"{name} has {self.log_step_size.numel()} step sizes, "
+                f"but its input has dimension {x.shape[-1]}."
+            )
+        return context.bridge
+
+    def extra_repr(self) -> str:
+        return f"step_size={self.step_size.mean().item():.3g}, steps={self.steps}"
+
+
+class Metropolis(MCMCLayer):
+    """Random-walk Metropolis moves; ``step_size`` is the proposal's standard deviation."""
+
+    kernel = MetropolisKernel
+
+
+class MALA(MCMCLayer):
+    """Langevin proposals with an accept step."""
+
+    kernel = MALAKernel
+
+
+class HMC(MCMCLayer):
+    """Hamiltonian Monte Carlo moves, each of ``leapfrog_steps`` steps."""
+
+    kernel = HMCKernel
+
+    def __init__(
+        self, step_size: float | Tensor, steps: int = 1, beta: Betas = 1.0, leapfrog_steps: int = 5
+    ) -> None:
+        super().__init__(step_size, steps, beta)
+        if leapfrog_steps < 1:
+            raise ValueError(f"HMC needs leapfrog_steps >= 1, not {leapfrog_steps}.")
+        self.options = {"leapfrog_steps": leapfrog_steps}
+
+
+class Langevin(MCMCLayer):
+    """Unadjusted Langevin moves, y = x + h force + sqrt(2h) noise, with h the step size.
+
+    :param max_drift: bounds each coordinate of the drift, in standard deviations of the noise.
+    """
+
+    kernel = LangevinKernel
+
+    def __init__(
+        self,
+        step_size: float | Tensor,
+        steps: int = 1,
+        beta: Betas = 1.0,
+        max_drift: float = MAX_DRIFT,
+    ) -> None:
+        super().__init__(step_size, steps, beta)
+        if not max_drift > 0:
+            raise ValueError(f"{type(self).__name__} needs max_drift > 0, not {max_drift}.")
+        self.options = {"max_drift": max_drift}
+
+
+class Underdamped(Langevin):
+    """Unadjusted leapfrog steps that share a momentum, partly refreshed between them.
+
+    This is a run of :class:`UnderdampedKernel` from a fresh momentum, with adjacent refreshes
+    merged. ``step_size`` is the leapfrog step.
+
+    :param retention: the share of the momentum that a refresh keeps, in (0, 1). It is learnt.
+    """
+
+    def __init__(
+        self,
+        step_size: float | Tensor,
+        steps: int = 1,
+        beta: Betas = 1.0,
+        max_drift: float = MAX_DRIFT,
+        retention: float = 0.9,
+    ) -> None:
+        super().__init__(step_size, steps, beta, max_drift)
+        if not 0 < retention < 1:
+            raise ValueError(f"Underdamped needs 0 < retention < 1, not {retention}.")
+        self.logit_retention = nn.Parameter(torch.tensor(retention).logit())
+
+    def _moves(self, x: Tensor, bridge: Bridge, betas: Sequence[Beta]) -> Iterator[Step]:
+        step_size, retention = self.step_size, self.logit_retention.sigmoid()
+        momentum = None
+        for beta in betas:
+            before = torch.randn_like(x) if momentum is None else refresh(momentum, retention)
+            start = bridge.at(x, beta, score=True)
+            end, momentum = leapfrog(
+                bridge, beta, start, before, step_size, max_kick=self.options["max_drift"]
+            )
+            x = end.x
+            yield Step(x, half_square(before) - half_square(momentum))
+
+
+def _fixed_betas(name: str, beta: float | Sequence[float], steps: int) -> tuple[float, ...]:
+    values = torch.as_tensor(beta, dtype=torch.float64)
+    if values.requires_grad:
+        raise ValueError(f"{name} would not learn this beta: pass beta=Schedule({steps}).")
+    if values.dim() > 1 or not ((values >= 0) & (values <= 1)).all():
+        raise ValueError(f"{name} needs beta in [0, 1], not {beta}.")
+    return tuple((values if values.dim() else values.expand(steps)).tolist())

@@ -1,0 +1,1 @@
+"""Losses, written once against the layer contract."""

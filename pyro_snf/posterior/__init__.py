@@ -1,0 +1,1 @@
+"""From a trained guide to corrected draws, a verdict and ArviZ."""

@@ -1,0 +1,95 @@
+"""The verdict on a fit."""
+
+from dataclasses import dataclass
+
+from pyro_snf.posterior.correction import POPULATIONS, Corrector, Draws, Weights, memory_limit
+from pyro_snf.smc.diagnostics import Reference
+
+_MAX_EVIDENCE_ERROR = 0.1
+_REMEDY = "Try more training (steps=...), a stronger prior on it, or another parameterisation."
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnostics:
+    """Whether a fit can be trusted. ``str`` of it says why, and what to try if not."""
+
+    #: What failed, each as a sentence.
+    problems: tuple[str, ...]
+    log_evidence: float
+    #: The Monte Carlo standard error of the log evidence.
+    log_evidence_error: float
+    #: The guide's own ELBO, before any correction.
+    elbo: float
+    #: The effective share of the guide's draws under their importance weights.
+    efficiency: float
+    #: The tail index of those weights.
+    pareto_k: float
+    #: Whether the weights fell short, so that draws are tempered from the guide's frames.
+    tempered: bool
+    #: The guide's frames: one for each mode found, or several for a curved one.
+    components: int
+    rounds: int
+    acceptance: float
+    #: The worst correlation of a coordinate with its value before the moves.
+    memory: float
+    #: The worst R-hat between the populations.
+    r_hat: float
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        route = "tempering" if self.tempered else "weights"
+        rows = {
+            "log evidence": f"{self.log_evidence:.3f} +/- {self.log_evidence_error:.3f}",
+            "guide": f"ELBO {self.elbo:.3f}, {self.components} component(s)",
+            "weights": f"{self.efficiency:.0%} effective, Pareto k {self.pareto_k:.2f}",
+            "correction": f"{route}, then {self.rounds} rounds of moves, "
+            f"{self.acceptance:.0%} accepted, correlation left {self.memory:.2f}",
+            "populations": f"{POPULATIONS}, R-hat {self.r_hat:.3f}",
+        }
+        lines = ["Verdict: ok" if self.ok else "Verdict: do not trust this fit"]
+        lines += [f"  {name:<13} {text}" for name, text in rows.items()]
+        return "\n".join(lines + [f"  - {problem}" for problem in self.problems])
+
+
+def diagnose(
+    corrector: Corrector, weights: Weights, draws: Draws, problems: list[str]
+) -> Diagnostics:
+    """The verdict on ``draws``, given the ``problems`` that training met."""
+    x, site_of = draws.point.x, corrector.guide.density.flat.site_of
+    r_hat = Reference(x, len(x)).r_hat(x, POPULATIONS)
+    problems = list(problems)
+    if not draws.memory.max() < memory_limit(len(x)):
+        problems.append(
+            f"The moves did not mix at the site {site_of(int(draws.memory.argmax()))!r}, so its "
+            f"spread may be wrong. {_REMEDY}"
+        )
+    if draws.drifted is not None:
+        problems.append(
+            f"The site {site_of(draws.drifted)!r} was still drifting under the moves: the guide "
+            f"misses part of the posterior, or the posterior is improper. {_REMEDY}"
+        )
+    if not r_hat.max() < 1.01 + 4 * POPULATIONS / len(x):
+        problems.append(
+            f"Independent populations disagree on the site {site_of(int(r_hat.argmax()))!r}, "
+            f"often a sign of several modes. {_REMEDY}"
+        )
+    if not draws.log_evidence_error < _MAX_EVIDENCE_ERROR:
+        problems.append(
+            "The log evidence is imprecise, as the guide is far from the posterior. Try more "
+            "training (steps=...), or a guide with more layers."
+        )
+    return Diagnostics(
+        problems=tuple(problems),
+        log_evidence=draws.log_evidence,
+        log_evidence_error=draws.log_evidence_error,
+        **weights._asdict(),
+        tempered=corrector.tempering > 0,
+        components=len(corrector.guide.frames.loc),
+        rounds=draws.rounds,
+        acceptance=draws.acceptance,
+        memory=draws.memory.max().item(),
+        r_hat=r_hat.max().item(),
+    )

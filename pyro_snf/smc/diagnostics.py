@@ -1,0 +1,59 @@
+"""Checks on a population of particles. All work on ranks, so heavy tails do not upset them."""
+
+import math
+
+import torch
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+_LEVELS = (0.1, 0.5, 0.9)
+
+
+class Reference:
+    """The quantiles of a population that is worth ``effective_size`` independent draws."""
+
+    def __init__(self, x: Tensor, effective_size: float) -> None:
+        self.effective_size = effective_size
+        self.quantiles = x.sort(0).values[[int(level * len(x)) for level in _LEVELS]]
+        self.shares = self._shares(x)
+
+    def _shares(self, x: Tensor) -> Tensor:
+        return torch.stack([(x < cut).sum(0) for cut in self.quantiles]) / len(x)
+
+    def _variances(self) -> Tensor:
+        return self.shares.new_tensor([[level * (1 - level)] for level in _LEVELS])
+
+    def drifted(self, x: Tensor) -> int | None:
+        """The coordinate whose law in ``x`` differs most, if one differs beyond chance."""
+        error = (self._variances() * (1 / self.effective_size + 1 / len(x))).sqrt()
+        distance = ((self._shares(x) - self.shares).abs() / error).amax(0)
+        by_chance = math.sqrt(2 * math.log(self.shares.numel())) + 2
+        return int(distance.argmax()) if distance.max() > by_chance else None
+
+    def r_hat(self, x: Tensor, populations: int) -> Tensor:
+        """For each coordinate, the R-hat between equal blocks of ``x`` of lying below a quantile."""
+        shares = torch.stack([self._shares(block) for block in x.chunk(populations)])
+        return (1 + shares.var(0) / self._variances()).sqrt().amax(0)
+
+
+def memory(before: Tensor, after: Tensor) -> Tensor:
+    """For each column of whitened particles, how well their start still predicts them."""
+
+    def correlation(a: Tensor, b: Tensor) -> Tensor:
+        a, b = a - a.mean(0), b - b.mean(0)
+        return ((a * b).mean(0) / (a.std(0) * b.std(0))).nan_to_num(1.0)
+
+    before, after = before.atan(), after.atan()
+    return torch.maximum(correlation(before, after), correlation(before.abs(), after.abs()))
+
+
+def pareto_k(log_weights: Tensor) -> float:
+    """The tail index of importance weights (Vehtari et al.): above 0.7, their mean is unsafe."""
+    n = len(log_weights)
+    tail = log_weights.topk(math.ceil(min(0.2 * n, 3 * math.sqrt(n))) + 1).values.flip(0)
+    weights = (tail - tail[-1]).exp()
+    excess = weights[1:] - weights[0]
+    if excess[-1] < 1e-4:  # equal weights have no tail
+        return -math.inf
+    k = fit_generalized_pareto(excess.cpu())[0]
+    return math.inf if math.isnan(k) else k

@@ -1,0 +1,72 @@
+"""Metropolis-adjusted moves of a population, which tune themselves."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyro_snf.annealing import Bridge, Point
+from pyro_snf.distributions.dynamics import accept, half_square, leapfrog
+from pyro_snf.smc.clustering import fit_mixture
+from pyro_snf.smc.mixture import HeavyTailed, Mixture, pick
+
+_TARGET_ACCEPTANCE = 0.75
+#: A quarter period of N(0, I), after which a trajectory has forgotten its start.
+_TRAJECTORY = math.pi / 2
+
+
+@dataclass
+class Mover:
+    """Jumps drawn from a mixture, and HMC in the frame of each particle's component."""
+
+    mixture: Mixture
+    step_size: float = 0.5
+    #: The share of the last round's proposals that were accepted.
+    acceptance: float = 0.0
+
+    def refit(self, point: Point, beta: float, counts: Tensor, extrapolate: bool) -> None:
+        """Fit the mixture to the particles that have a positive count."""
+        rows = counts > 0
+        self.mixture = fit_mixture(
+            point.x[rows], point.force(beta)[rows], counts[rows], extrapolate
+        )
+
+    def move(self, bridge: Bridge, beta: float, point: Point, max_leapfrogs: int) -> Point:
+        point = self._jump(bridge, beta, point)
+        if self.acceptance > 0.6:  # a jump costs one gradient, and forgets everything
+            return self._jump(bridge, beta, point)
+        return self._hmc(bridge, beta, point, max_leapfrogs)
+
+    def _jump(self, bridge: Bridge, beta: float, point: Point) -> Point:
+        proposer = HeavyTailed(self.mixture)
+        proposal = bridge.at(proposer.sample(len(point.x)), beta, score=True)
+        return self._decide(point, proposal, beta, proposer(point.x) - proposer(proposal.x))
+
+    def _hmc(self, bridge: Bridge, beta: float, point: Point, max_leapfrogs: int) -> Point:
+        mixture = self.mixture
+        shares = mixture.log_joint(point.x).log_softmax(-1)
+        component = pick(shares)
+        metric = (
+            partial(mixture.colour, component=component),
+            partial(mixture.colour, component=component, transpose=True),
+        )
+        # Unequal steps reach places of unequal curvature, and break up periodic orbits.
+        sizes = self.step_size * (0.5 - 1.2 * torch.rand_like(point.x[:, :1]) ** 2).exp()
+        steps = min(math.ceil(_TRAJECTORY / self.step_size), max_leapfrogs)
+        before = torch.randn_like(point.x)
+        proposal, after = leapfrog(bridge, beta, point, before, sizes, steps, metric=metric)
+        log_correction = half_square(before) - half_square(after)
+        if component is not None:  # the way back must choose the same frame
+            change = mixture.log_joint(proposal.x).log_softmax(-1) - shares
+            log_correction = log_correction + change.gather(-1, component[:, None])[:, 0]
+        point = self._decide(point, proposal, beta, log_correction)
+        change = math.exp(1.5 * (self.acceptance - _TARGET_ACCEPTANCE))
+        self.step_size = min(max(self.step_size * change, 1e-6), 1.2)
+        return point
+
+    def _decide(self, point: Point, proposal: Point, beta: float, log_correction: Tensor) -> Point:
+        accepted, _ = accept(proposal.log_prob(beta) - point.log_prob(beta) + log_correction)
+        self.acceptance = accepted.double().mean().item()
+        return proposal.where(accepted, point)
