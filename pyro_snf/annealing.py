@@ -36,9 +36,13 @@ class Point(NamedTuple):
     def _mix(self, field: str, beta: Beta) -> Tensor:
         if _equals(beta, 1):
             return getattr(self.target, field)
+        base = getattr(self.base, field)
         if _equals(beta, 0):
-            return getattr(self.base, field)
-        return (1 - beta) * getattr(self.base, field) + beta * getattr(self.target, field)
+            return base
+        target = getattr(self.target, field)
+        if isinstance(beta, Tensor) and field == "score":
+            return base + beta * (target - base)  # half the work for the gradient in beta
+        return (1 - beta) * base + beta * target
 
     def where(self, chosen: Tensor, other: "Point") -> "Point":
         """This point in the chosen rows, and ``other`` in the rest."""

@@ -17,10 +17,10 @@ from pyro_snf.compile.watch import PLAIN, Unwatched, Watch
 
 # Costs in seconds, measured on a 2 GHz core. Deciding by counts and not by the clock keeps a
 # seeded run repeatable, since native code rounds differently.
-_SAVED_PER_OPERATION = 3.5e-6
+_SAVED_PER_OPERATION = 6e-6
 _SAVED_PER_ELEMENT = 4e-10
 _COMPILER_START = 12.0
-_COMPILE_PER_OPERATION = 1.2e-2
+_COMPILE_PER_OPERATION = 1.5e-2
 
 _MAX_NATIVE_OPERATIONS = 20_000
 _MAX_SIGNATURES = 32
@@ -100,7 +100,7 @@ class Captured(Unwatched):
         tensors: list[Tensor] = []
         objects: list[Any] = []
         modes = (torch.get_default_dtype(), Distribution._validate_args)
-        entry = self._entry((_signature(args, tensors, objects), modes), objects)
+        entry = self._entry((modes, *[_signature(arg, tensors, objects) for arg in args]), objects)
         if entry.graph is not None:
             try:
                 return self._run_graph(entry, args, tensors), entry

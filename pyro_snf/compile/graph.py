@@ -1,15 +1,18 @@
 """A recording made callable, by Python or as native code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from pyro_snf.compile.native import compile_natively, tune_for_compiler
 from pyro_snf.compile.record import CaptureError, Recording
-from pyro_snf.compile.simplify import simplify, tune_for_compiler, tune_for_python, work
+from pyro_snf.compile.simplify import simplify, tune_for_python, work
 
 aten = torch.ops.aten
+_LAYOUT = attrgetter("shape", "dtype", "requires_grad")
 
 
 class Graph:
@@ -43,11 +46,11 @@ class Graph:
             if first is not node:
                 first.prepend(node)
         module = fx.GraphModule({}, recording.graph)
-        self._run = _compile(module, [*inputs, *self._held]) if native else module.forward
+        self._run = compile_natively(module, [*inputs, *self._held]) if native else module.forward
 
     def _tensor_state(self) -> list[Any]:
-        layouts = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in self._externals]
-        return layouts + [(t._version, t.data_ptr()) for t in self._folded]
+        layouts = list(map(_LAYOUT, self._externals)), list(map(Tensor.stride, self._externals))
+        return [layouts, [(t._version, t.data_ptr()) for t in self._folded]]
 
     def is_current(self) -> bool:
         """Whether the tensors that the graph holds are still what it took them for."""
@@ -56,7 +59,7 @@ class Graph:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
         """Raises CaptureError, with the random state restored, if a check fails."""
         random_state = torch.get_rng_state() if self._checked else None
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             values = self._run(*inputs, *self._held)
         if random_state is not None and not all(passed := values[-1].tolist()):
             torch.set_rng_state(random_state)
@@ -82,17 +85,3 @@ def _close(recording: Recording) -> None:
         checks = [node for node, _ in recording.checks]
         outputs.append(graph.call_function(aten.stack.default, (checks,)))
     graph.output(tuple(outputs))
-
-
-def _compile(module: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-    import torch._inductor
-
-    options = {
-        # Draw from torch's generator in the recorded order, as eager code does.
-        "fallback_random": True,
-        # Graph.is_current and the caller's key have checked the layouts.
-        "size_asserts": False,
-        "alignment_asserts": False,
-    }
-    with torch.no_grad(), torch.random.fork_rng():
-        return torch._inductor.compile(module, [t.detach() for t in examples], options)

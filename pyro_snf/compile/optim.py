@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from array import array
 from collections.abc import Sequence
 
 import pyro
@@ -11,7 +12,9 @@ from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 
 from pyro_snf.compile.captured import Captured, SlowPathWarning
+from pyro_snf.compile.watch import Unwatched
 
+_MAX_PARAMETER_SETS = 8
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, ClippedAdam)
 _VARIANTS = ("amsgrad", "maximize", "centered_variance")
 
@@ -27,20 +30,24 @@ class Update:
     def __init__(self, optim: PyroOptim) -> None:
         self.optim = optim
         self.captured = Captured(_adam, "The optimiser")
+        self._moments: dict[tuple[int, ...], _Moments] = {}
         self._warned = False
 
     def __call__(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        optimizers = [self._adam_of(p) for p in params]
-        if params and None not in optimizers and not any(grad is None for grad in grads):
-            rates, tensors = [], []
-            for optimizer, param, grad in zip(optimizers, params, grads, strict=True):
+        optimizers = [self._adam_of(param) for param in params]
+        if params and all(optimizers) and not any(grad is None for grad in grads):
+            rates, tensors = array("d"), []
+            for optimizer, param in zip(optimizers, params, strict=True):
                 assert optimizer is not None
                 state = optimizer.state[param]
-                rates.append(_advance(optimizer, state))
-                tensors += [param, grad, state["exp_avg"], state["exp_avg_sq"]]
-            table = torch.tensor(rates, dtype=torch.float64, device=params[0].device)
-            with torch.no_grad():
-                self.captured(table, *tensors)
+                rates.extend(_advance(optimizer, state))
+                tensors += (param, state["exp_avg"], state["exp_avg_sq"])
+            key = tuple(map(id, tensors))
+            if key not in self._moments:
+                if len(self._moments) == _MAX_PARAMETER_SETS:
+                    self._moments.clear()
+                self._moments[key] = _Moments(tensors)
+            self.captured(self._moments[key], torch.frombuffer(rates, dtype=torch.float64), *grads)
             return
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
@@ -90,10 +97,18 @@ def _advance(optimizer: torch.optim.Optimizer, state: dict) -> list[float]:
     return [clip, decay, shrink, 1 - beta1, 1 - beta2, eps, step_size]
 
 
-def _adam(table: Tensor, *tensors: Tensor) -> tuple[()]:
-    for index, row in enumerate(table):
-        param, grad, mean, square = tensors[4 * index : 4 * index + 4]
-        clip, decay, shrink, rate1, rate2, eps, step_size = row.to(param.dtype)
+class _Moments(Unwatched):
+    """Each parameter, followed by its two moments. As one object, they are checked at once."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+
+@torch.no_grad()
+def _adam(moments: _Moments, rates: Tensor, *grads: Tensor) -> tuple[()]:
+    for index, (grad, row) in enumerate(zip(grads, rates.view(len(grads), -1), strict=True)):
+        param, mean, square = moments.tensors[3 * index : 3 * index + 3]
+        clip, decay, shrink, rate1, rate2, eps, step_size = row.to(param)
         grad = grad.clamp(-clip, clip) + decay * param
         mean.lerp_(grad, rate1)
         square.lerp_(grad * grad, rate2)

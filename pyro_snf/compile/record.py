@@ -57,7 +57,7 @@ class Recording:
     outputs: list[Any] = field(default_factory=list)
 
     def placeholder(self, tensor: Tensor) -> fx.Node:
-        with self.graph.inserting_after():
+        with self.graph.inserting_before():  # at the start
             node = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
         node.meta.update(root=node, shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return node
@@ -133,7 +133,7 @@ class Recorder(TorchDispatchMode):
             root = roots[0] if schema.returns and schema.returns[0].alias_info else None
         elif schema is not None and (op.is_view or op is aten._unsafe_view.default):
             root = node_args[0].meta["root"]
-        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) or result is None:
+        if is_random(op) or result is None:
             node.meta["impure"] = True
         self._bind(node, result, root)
         return node
@@ -146,6 +146,7 @@ class Recorder(TorchDispatchMode):
             if result.layout != torch.strided:
                 self.failure = f"{_caller()} uses a sparse tensor"
             elif root is None:
+                node.meta["contiguous"] = result.is_contiguous()
                 self._created.add(StorageWeakRef(result.untyped_storage()))
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
@@ -193,6 +194,10 @@ class Recorder(TorchDispatchMode):
         positions = index.nonzero().unbind(-1)
         self._freeze((index,), positions)
         return positions
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def active_recorder() -> Recorder | None:

@@ -166,17 +166,6 @@ def tune_for_python(recording: Recording) -> None:
             node.target = _BINDINGS[node.target]
 
 
-def tune_for_compiler(recording: Recording) -> None:
-    """Spell out scalar constants, which the compiler then writes into its code."""
-    last = [node for node in recording.graph.nodes if node.op == "placeholder"][-1]
-    for node, value in list(recording.constants.items()):
-        if value.dim() == 0 and node.users:
-            with recording.graph.inserting_after(last):
-                options = {"dtype": value.dtype, "device": value.device}
-                full = recording.graph.call_function(aten.full.default, ([], value.item()), options)
-            node.replace_all_uses_with(full)
-
-
 def work(recording: Recording) -> tuple[int, int]:
     """The operations in the graph and the elements that they write, nested graphs included."""
     operations = elements = 0

@@ -22,9 +22,9 @@ def log_standard_normal(x: Tensor) -> Tensor:
     return -half_square(x) - 0.5 * x.shape[-1] * math.log(2 * math.pi)
 
 
-def kick(force: Tensor, time: Tensor, bound: float) -> Tensor:
-    """The momentum that a force adds. Any function of position keeps the weights exact."""
-    return (time * force).clamp(-bound, bound)
+def kick(force: Tensor, step_size: Tensor, bound: float) -> Tensor:
+    """The momentum that half a step adds. Any function of position keeps the weights exact."""
+    return (0.5 * (step_size * force)).clamp(-bound, bound)
 
 
 def leapfrog(
@@ -42,11 +42,10 @@ def leapfrog(
     ``metric`` is a matrix L and its transpose, as functions: the momentum has unit mass in
     the coordinates z, where x = L z.
     """
-    half = 0.5 * step_size
 
     def half_kick(point: Point) -> Tensor:
         force = point.force(beta)
-        return kick(force if metric is None else metric[1](force), half, max_kick)
+        return kick(force if metric is None else metric[1](force), step_size, max_kick)
 
     impulse = half_kick(point)
     for _ in range(steps):

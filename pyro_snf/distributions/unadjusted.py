@@ -1,5 +1,7 @@
 """Kernels without an accept step. They miss their target slightly; the weights make up for it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -45,8 +47,22 @@ class LangevinKernel(Kernel):
 
     def log_prob(self, value: Tensor) -> Tensor:
         scale = self.scale
-        drift = kick(self._at(self.x).force(self.beta), 0.5 * scale, self.max_drift)
+        drift = kick(self._at(self.x).force(self.beta), scale, self.max_drift)
         return _log_normal(value - self.x - scale * drift, scale)
+
+
+class Refresh(NamedTuple):
+    """Mixes a momentum with fresh noise, keeping its law N(0, I)."""
+
+    retention: Tensor
+    spread: Tensor
+
+    @classmethod
+    def keeping(cls, retention: Tensor) -> "Refresh":
+        return cls(retention, (1 - retention**2).sqrt())
+
+    def __call__(self, momentum: Tensor) -> Tensor:
+        return self.retention * momentum + self.spread * torch.randn_like(momentum)
 
 
 class UnderdampedKernel(Kernel):
@@ -74,16 +90,16 @@ class UnderdampedKernel(Kernel):
                 "UnderdampedKernel moves torch.cat([position, momentum], -1), whose size is even, "
                 f"but x has shape {tuple(x.shape)}."
             )
-        self.retention = torch.as_tensor(retention, dtype=x.dtype, device=x.device)
+        self.refresh = Refresh.keeping(torch.as_tensor(retention, dtype=x.dtype, device=x.device))
         self.max_drift = max_drift
 
     def transition(self) -> Step:
         position, momentum = self.x.chunk(2, -1)
-        before = refresh(momentum, self.retention)
+        before = self.refresh(momentum)
         end, after = leapfrog(
             self.bridge, self.beta, self._at(position), before, self.step_size, 1, self.max_drift
         )
-        final = refresh(after, self.retention)
+        final = self.refresh(after)
         # The reverse kernel is this one with the momentum flipped. A refresh is reversible for
         # N(0, I), so each contributes its change of kinetic energy.
         log_ratio = (
@@ -93,19 +109,14 @@ class UnderdampedKernel(Kernel):
 
     def log_prob(self, value: Tensor) -> Tensor:
         (position, momentum), (end, final) = self.x.chunk(2, -1), value.chunk(2, -1)
-        half, spread = 0.5 * self.step_size, (1 - self.retention**2).sqrt()
-        velocity = (end - position) / self.step_size
-        before = velocity - kick(self._at(position).force(self.beta), half, self.max_drift)
-        after = velocity + kick(self._at(end).force(self.beta), half, self.max_drift)
-        surprise = self.step_size * (before - self.retention * momentum)
-        return _log_normal(surprise, self.step_size * spread) + _log_normal(
-            final - self.retention * after, spread
+        size, (retention, spread) = self.step_size, self.refresh
+        velocity = (end - position) / size
+        before = velocity - kick(self._at(position).force(self.beta), size, self.max_drift)
+        after = velocity + kick(self._at(end).force(self.beta), size, self.max_drift)
+        surprise = size * (before - retention * momentum)
+        return _log_normal(surprise, size * spread) + _log_normal(
+            final - retention * after, spread
         )
-
-
-def refresh(momentum: Tensor, retention: Tensor) -> Tensor:
-    """Mix a momentum with fresh noise, keeping its law N(0, I)."""
-    return retention * momentum + (1 - retention**2).sqrt() * torch.randn_like(momentum)
 
 
 def _log_normal(residual: Tensor, scale: Tensor) -> Tensor:

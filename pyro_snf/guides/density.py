@@ -70,6 +70,8 @@ class Density:
 
     def _value_and_score(self, u: Tensor) -> Tensors:
         value, score = self.raw_value_and_score(u)
+        if u.requires_grad:  # the backward pass cleans up after itself
+            return value, score
         value = value.nan_to_num(-math.inf, -math.inf, -math.inf)
         return value, finite(score).clamp(-_MAX_SCORE, _MAX_SCORE)
 

@@ -11,7 +11,7 @@ from pyro_snf.core import NO_CONTEXT, Context, Layer, Step, combine
 from pyro_snf.distributions.adjusted import HMCKernel, MALAKernel, MetropolisKernel
 from pyro_snf.distributions.dynamics import half_square, leapfrog
 from pyro_snf.distributions.kernel import Kernel
-from pyro_snf.distributions.unadjusted import MAX_DRIFT, LangevinKernel, refresh
+from pyro_snf.distributions.unadjusted import MAX_DRIFT, LangevinKernel, Refresh
 
 Betas = float | Sequence[float] | Schedule
 
@@ -150,10 +150,13 @@ class Underdamped(Langevin):
         self.logit_retention = nn.Parameter(torch.tensor(retention).logit())
 
     def _moves(self, x: Tensor, bridge: Bridge, betas: Sequence[Beta]) -> Iterator[Step]:
-        step_size, retention = self.step_size, self.logit_retention.sigmoid()
+        # Expanded here, their gradients are summed over particles once and not at every step.
+        step_size = self.step_size.expand_as(x)
+        refresh = Refresh.keeping(self.logit_retention.sigmoid())
+        refresh = Refresh(*(part.expand_as(x) for part in refresh))
         momentum = None
         for beta in betas:
-            before = torch.randn_like(x) if momentum is None else refresh(momentum, retention)
+            before = torch.randn_like(x) if momentum is None else refresh(momentum)
             start = bridge.at(x, beta, score=True)
             end, momentum = leapfrog(
                 bridge, beta, start, before, step_size, max_kick=self.options["max_drift"]
