@@ -22,6 +22,8 @@ _DECAY = 0.3
 _PLATEAUS = 2
 #: A smaller gain than this, in nats, is not worth another window.
 _TOLERANCE = 0.02
+#: Where steps are dear, the correction closes a small gap more cheaply than training does.
+_NATS_PER_SECOND = 2.0
 
 
 class Training(NamedTuple):
@@ -70,7 +72,8 @@ def train(
             factor = _DECAY**plateaus
             # Half the variance of a log weight is about what the ELBO has left to gain.
             left = error**2 * _WINDOW * particles / 2
-            if plateaus == _PLATEAUS + bool(own) or (sound and not own and left < 2 * _TOLERANCE):
+            negligible = min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5)
+            if plateaus == _PLATEAUS + bool(own) or (sound and not own and left < negligible):
                 break
         for optimizer in optim.optim_objs.values():
             optimizer.param_groups[0]["lr"] = rate * factor

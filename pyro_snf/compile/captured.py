@@ -17,8 +17,8 @@ from pyro_snf.compile.watch import PLAIN, Unwatched, Watch
 
 # Costs in seconds, measured on a 2 GHz core. Deciding by counts and not by the clock keeps a
 # seeded run repeatable, since native code rounds differently.
-_SAVED_PER_OPERATION = 6e-6
-_SAVED_PER_ELEMENT = 4e-10
+_PER_OPERATION = 6e-6
+_PER_ELEMENT = 4e-10
 _COMPILER_START = 12.0
 _COMPILE_PER_OPERATION = 1.5e-2
 
@@ -38,13 +38,13 @@ class _Entry:
 
     #: Arguments that are known by identity, which holding them keeps unique.
     objects: list[Any]
-    #: The calls to run in Python before the next capture, and that wait's length.
+    #: The calls to run in Python before the next capture.
     wait: int
-    patience: int = 1
+    #: Captures in a row that came to nothing. Each makes the next wait four times as long.
+    failures: int = 0
     graph: Graph | None = None
     watch: Watch | None = None
     calls: int = 0
-    expected_calls: int = 0
 
 
 class Captured(Unwatched):
@@ -57,6 +57,7 @@ class Captured(Unwatched):
 
     :param name: what to call the work in a warning.
     :param fold_data: see :class:`Graph`.
+    :param patience: the calls to run in Python before recording.
     :param expected_calls: compile early if this many calls would pay for it.
     """
 
@@ -67,16 +68,17 @@ class Captured(Unwatched):
         watched: Sequence[Any] = (),
         *,
         fold_data: bool = False,
+        patience: int = 1,
         expected_calls: float = 0,
     ) -> None:
         self.fn, self.name, self.watched = fn, name, watched
-        self.fold_data, self.expected_calls = fold_data, expected_calls
+        self.fold_data, self.patience, self.expected_calls = fold_data, patience, expected_calls
         #: How the last call ran: "python", "graph" or "native".
         self.path = "python"
+        #: An estimate of one call's duration as a graph, or 0 before there is one.
+        self.seconds = 0.0
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._can_compile = True
-        self._python_calls = 0
-        self._obstacle = "its arguments keep changing in shape or Python value (pass tensors)"
         self._warned: set[str] = set()
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -90,7 +92,9 @@ class Captured(Unwatched):
             result, entry = self._call(args, hurry=True)
         node = recorder.add(self._replay, args, {}, result)
         graph = entry.graph
-        node.meta["work"] = (graph.operations, graph.elements) if graph else (10**9, 0)
+        node.meta["work"] = (
+            (graph.operations, graph.elements) if graph else (_MAX_NATIVE_OPERATIONS, 0)
+        )
         return result
 
     def _replay(self, *args: Any) -> Sequence[Any]:
@@ -106,22 +110,20 @@ class Captured(Unwatched):
                 return self._run_graph(entry, args, tensors), entry
             except CaptureError as error:
                 self._drop(entry, str(error))
-        elif entry.wait <= 0 or (hurry and entry.patience == 1):
+        elif entry.wait <= 0 or (hurry and not entry.failures):
             return self._capture(entry, args, tensors, native=False), entry
         entry.wait -= 1
         self.path = "python"
-        result = self.fn(*args)
-        self._python_calls += 1
-        if self._python_calls == _WORTHWHILE_CALLS:
-            self._warn("python", f"runs in Python, not as a graph, because {self._obstacle}")
-        return result, entry
+        return self.fn(*args), entry
 
     def _entry(self, key: Hashable, objects: list[Any]) -> _Entry:
         entry = self._entries.get(key)
         if entry is None:
-            entry = self._entries[key] = _Entry(objects, wait=1)
+            entry = self._entries[key] = _Entry(objects, self.patience)
             if len(self._entries) > _MAX_SIGNATURES:
                 self._entries.popitem(last=False)
+                if not any(other.graph for other in self._entries.values()):
+                    self._stuck("its arguments keep changing in shape or number (pass tensors)")
         self._entries.move_to_end(key)
         return entry
 
@@ -133,17 +135,15 @@ class Captured(Unwatched):
         if not graph.is_current():
             raise CaptureError("a tensor that it holds keeps changing")
         entry.calls += 1
-        if entry.calls == _WORTHWHILE_CALLS:
-            self._python_calls = 0
         if not graph.native and self._compiling_pays(graph, entry.calls):
             return self._capture(entry, args, tensors, native=True)
         self.path = "native" if graph.native else "graph"
         return graph(tensors)
 
     def _compiling_pays(self, graph: Graph, calls: int) -> bool:
-        if not self._can_compile or graph.operations > _MAX_NATIVE_OPERATIONS:
+        if not self._can_compile or graph.operations >= _MAX_NATIVE_OPERATIONS:
             return False
-        saved = graph.operations * _SAVED_PER_OPERATION + graph.elements * _SAVED_PER_ELEMENT
+        saved = 0.9 * _seconds(graph)
         cost = _COMPILER_START + graph.operations * _COMPILE_PER_OPERATION
         if calls >= _WORTHWHILE_CALLS // 2 and self.expected_calls * saved > cost:
             self.expected_calls = 0  # the promise pays for one compilation only
@@ -169,7 +169,7 @@ class Captured(Unwatched):
                 raise CaptureError(recorder.failure)
             watch.settle()
             entry.graph = Graph(recorder.recording, inputs, fold_data=self.fold_data, native=native)
-            entry.watch = watch
+            entry.watch, self.seconds = watch, _seconds(entry.graph)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             if native:
@@ -180,19 +180,27 @@ class Captured(Unwatched):
         return result
 
     def _drop(self, entry: _Entry, reason: str) -> None:
-        entry.patience = 1 if entry.calls >= _WORTHWHILE_CALLS else 4 * entry.patience
-        entry.graph, entry.watch, entry.calls, entry.wait = None, None, 0, entry.patience
-        self._obstacle = reason
+        entry.failures = 0 if entry.calls >= _WORTHWHILE_CALLS else entry.failures + 1
+        entry.graph, entry.watch, entry.calls = None, None, 0
+        entry.wait = self.patience * 4**entry.failures
+        if entry.failures > 1:
+            self._stuck(reason)
 
     def _refuse(self, entry: _Entry, reason: str) -> None:
-        entry.patience *= _WORTHWHILE_CALLS
-        entry.wait, self._obstacle = entry.patience, reason
+        entry.failures += 2
+        self._drop(entry, reason)
+
+    def _stuck(self, reason: str) -> None:
         self._warn("python", f"runs in Python, not as a graph, because {reason}")
 
     def _warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(f"{self.name} {text}.", SlowPathWarning, stacklevel=2)
+
+
+def _seconds(graph: Graph) -> float:
+    return graph.operations * _PER_OPERATION + graph.elements * _PER_ELEMENT
 
 
 def _signature(value: Any, tensors: list[Tensor], objects: list[Any]) -> Hashable:

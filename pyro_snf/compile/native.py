@@ -42,6 +42,10 @@ def tune_for_compiler(recording: Recording) -> None:
             node.meta["shape"].numel() * node.args[0].meta["shape"][-1] <= _SMALL
         ):
             node.target = _product
+        elif (
+            node.target is aten.cumsum.default and _is_short(node.args[0].meta) and not node.kwargs
+        ):
+            node.target, node.args = _running_sum, node.args[:1]
     for node, value in list(recording.constants.items()):
         if value.dim() == 0:  # the compiler writes these into its code
             with graph.inserting_after(node):
@@ -90,6 +94,14 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
 
 
+def _is_short(meta: dict[str, Any]) -> bool:
+    return len(meta["shape"]) == 1 and meta["shape"][0] <= 64 and meta["dtype"].is_floating_point
+
+
+def _running_sum(x: Tensor) -> Tensor:
+    return x.expand(len(x), -1).tril().sum(-1)
+
+
 def compile_natively(module: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
     import torch._inductor
     from torch._inductor.codecache import PyCodeCache
@@ -106,6 +118,7 @@ def compile_natively(module: fx.GraphModule, examples: list[Tensor]) -> Callable
     if small:  # everything stays in cache, so storing a value beats computing it again
         options |= {
             "cpp.threads": 1,
+            "cpp.enable_loop_tail_vec": False,  # masked loads are slower than scalar ones
             "cpp.enable_floating_point_contract_flag": "fast",
             "realize_acc_reads_threshold": 6,
             "realize_opcount_threshold": 8,
@@ -122,30 +135,35 @@ def compile_natively(module: fx.GraphModule, examples: list[Tensor]) -> Callable
     return run
 
 
-def _with_kept_buffers(generated: ModuleType, inputs: int, outputs: int) -> Callable[..., Any] | None:
+def _with_kept_buffers(
+    generated: ModuleType, inputs: int, outputs: int
+) -> Callable[..., Any] | None:
     """Inductor's wrapper, with its buffers and its views of them made once and for all.
 
     The wrapper is straight-line code. Making and freeing its several hundred buffers at each
     call took two thirds of a step. None if it does not take and give what the graph does.
     """
     tree = ast.parse(textwrap.dedent(inspect.getsource(generated.call)))
-    match tree.body:
-        case [ast.FunctionDef(body=[ast.Assign([ast.Tuple(taken)]), *_, ast.Return(ast.Tuple(given))]) as function] if (
-            len(taken) == inputs and len(given) == outputs
-        ):
-            pass
-        case _:
-            return None
+    function: Any = tree.body[0]
+    taken, given = function.body[0].targets[0], function.body[-1].value
+    if (len(getattr(taken, "elts", ())), len(getattr(given, "elts", ()))) != (inputs, outputs):
+        return None
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
     assignments = Counter(node.id for node in names if isinstance(node.ctx, ast.Store))
-    scope, kept, body = dict(vars(generated)), {"empty_strided_cpu", "reinterpret_tensor", "torch"}, []
+    scope, kept, body = (
+        dict(vars(generated)),
+        {"empty_strided_cpu", "reinterpret_tensor", "torch"},
+        [],
+    )
     for statement in function.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Name() | ast.Call(ast.Name()) as value) if (
                 assignments[name] == 1
                 and kept.issuperset(n.id for n in ast.walk(value) if isinstance(n, ast.Name))
             ):
-                scope[name] = eval(compile(ast.Expression(value), generated.__name__, "eval"), scope)
+                scope[name] = eval(
+                    compile(ast.Expression(value), generated.__name__, "eval"), scope
+                )
                 kept.add(name)
             case ast.Delete([ast.Name(name)]) if name in kept:
                 pass

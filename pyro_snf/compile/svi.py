@@ -66,6 +66,11 @@ class CompiledSVI(SVI):
         """How the last step ran: ``"python"``, ``"graph"`` or ``"native"``."""
         return self._gradients.path
 
+    @property
+    def graph_seconds(self) -> float:
+        """About how long a step takes as a graph, from its operation count; 0 if there is none."""
+        return self._gradients.seconds
+
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one gradient step, and give the loss."""
         if am_i_wrapped():  # the handlers around this call must see every site

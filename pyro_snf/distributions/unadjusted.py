@@ -114,9 +114,7 @@ class UnderdampedKernel(Kernel):
         before = velocity - kick(self._at(position).force(self.beta), size, self.max_drift)
         after = velocity + kick(self._at(end).force(self.beta), size, self.max_drift)
         surprise = size * (before - retention * momentum)
-        return _log_normal(surprise, size * spread) + _log_normal(
-            final - retention * after, spread
-        )
+        return _log_normal(surprise, size * spread) + _log_normal(final - retention * after, spread)
 
 
 def _log_normal(residual: Tensor, scale: Tensor) -> Tensor:

@@ -153,8 +153,11 @@ class _RowWise:
 
     def __init__(self, fn: Callable[[Tensor], Tensors], density: Density, name: str) -> None:
         self.fn, self.density = fn, density
-        self.forward = Captured(self._forward, name, [density.flat], fold_data=True)
-        self.backward = Captured(self._backward, name, [density.flat], fold_data=True)
+        # Recording costs about as much as a dozen calls in Python.
+        self.forward, self.backward = (
+            Captured(step, name, [density.flat], fold_data=True, patience=8)
+            for step in (self._forward, self._backward)
+        )
 
     def __call__(self, u: Tensor) -> Any:
         return _Apply.apply(self, u)
