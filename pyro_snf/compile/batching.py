@@ -65,6 +65,12 @@ class _PerRow(TorchFunctionMode):
         if func is torch.linalg.cholesky:
             factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)
+        if func is Tensor.__setitem__ and _is_mask(args[1]) and isinstance(args[2], int | float):
+            target, mask, value = args
+            target.masked_fill_(
+                mask.reshape(mask.shape + (1,) * (target.dim() - mask.dim())), value
+            )
+            return None
         if func in _IN_PLACE_DRAWS and ".distributions." in calling_module():
             # Distributions draw into an empty tensor and use the one returned.
             args = (self.row.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:])
@@ -77,6 +83,10 @@ class _PerRow(TorchFunctionMode):
         ):
             return result + self.row.new_zeros((), dtype=result.dtype)
         return result
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool
 
 
 @contextmanager

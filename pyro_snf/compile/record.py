@@ -6,9 +6,10 @@ Pyro's validation makes. Here such a read becomes a check: the graph recomputes 
 is good for as long as that stays what it was.
 """
 
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -55,10 +56,11 @@ class Recording:
     checks: list[tuple[fx.Node, str]] = field(default_factory=list)
     #: What the call returned, with nodes in place of tensors.
     outputs: list[Any] = field(default_factory=list)
+    _names: Iterator[int] = field(default_factory=itertools.count)
 
     def placeholder(self, tensor: Tensor) -> fx.Node:
         with self.graph.inserting_before():  # at the start
-            node = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
+            node = self.graph.placeholder(f"arg{next(self._names)}")
         node.meta.update(root=node, shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return node
 

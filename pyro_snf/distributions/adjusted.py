@@ -36,11 +36,14 @@ class AdjustedKernel(Kernel):
         self.bridge.last = end = proposal.where(accepted, start)
         return Step(end.x, torch.where(accepted, -gain, 0.0), log_choice)
 
-    def __call__(self, sample_shape: torch.Size = SCALAR) -> Tensor:
-        self._drawn = self.expand(torch.Size(sample_shape) + self.batch_shape).transition()
-        return self._drawn.value
+    def _draw(self, sample_shape: torch.Size) -> Step:
+        self._drawn = super()._draw(sample_shape)
+        return self._drawn
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def __call__(self, sample_shape: torch.Size = SCALAR) -> Tensor:
+        return self.rsample(sample_shape)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
         log_prob = self._at(value, score=False).log_prob(self.beta)
         return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
 
@@ -50,7 +53,7 @@ class AdjustedKernel(Kernel):
                 f"In a guide, {type(self).__name__} can only score the value that it drew: the "
                 "gradient depends on the rejected proposal too. Use Trace_ELBO or TraceGraph_ELBO."
             )
-        log_prob = self.log_prob(self._drawn.value)
+        log_prob = self.log_prob(value)
         return ScoreParts(log_prob, self._drawn.log_choice, log_prob)
 
 

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
+from pyro.ops.provenance import extract_provenance, track_provenance
 from torch import Tensor
 
 from pyro_snf.annealing import Beta, Bridge, LogDensity, Point
@@ -34,8 +35,10 @@ class Kernel(TorchDistribution):
         if not isinstance(step_size, Tensor):
             if not step_size > 0:
                 raise ValueError(f"{type(self).__name__} needs step_size > 0, not {step_size}.")
-            step_size = x.new_full((), step_size)
-        self.x, self.step_size, self.beta = x, step_size, beta
+            step_size = torch.full((), step_size, dtype=x.dtype, device=x.device)
+        # TraceGraph_ELBO wraps tensors to follow them, and its wrapper loses the force's gradient.
+        self.x, self.provenance = extract_provenance(x)
+        self.step_size, self.beta = step_size, beta
         self.bridge = target if isinstance(target, Bridge) else Bridge(target)
         super().__init__(x.shape[:-1], x.shape[-1:], validate_args=False)
 
@@ -44,7 +47,17 @@ class Kernel(TorchDistribution):
         raise NotImplementedError
 
     def rsample(self, sample_shape: torch.Size = SCALAR) -> Tensor:
-        return self.expand(torch.Size(sample_shape) + self.batch_shape).transition().value
+        return track_provenance(self._draw(sample_shape).value, self.provenance)
+
+    def _draw(self, sample_shape: torch.Size) -> Step:
+        return self.expand(torch.Size(sample_shape) + self.batch_shape).transition()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value, provenance = extract_provenance(value)
+        return track_provenance(self._log_prob(value), self.provenance | provenance)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def sample(self, sample_shape: torch.Size = SCALAR) -> Tensor:
         with torch.no_grad():

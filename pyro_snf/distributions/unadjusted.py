@@ -45,7 +45,7 @@ class LangevinKernel(Kernel):
         )
         return Step(end.x, half_square(noise) - half_square(reverse_noise))
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def _log_prob(self, value: Tensor) -> Tensor:
         scale = self.scale
         drift = kick(self._at(self.x).force(self.beta), scale, self.max_drift)
         return _log_normal(value - self.x - scale * drift, scale)
@@ -107,7 +107,7 @@ class UnderdampedKernel(Kernel):
         )
         return Step(torch.cat([end.x, final], -1), log_ratio)
 
-    def log_prob(self, value: Tensor) -> Tensor:
+    def _log_prob(self, value: Tensor) -> Tensor:
         (position, momentum), (end, final) = self.x.chunk(2, -1), value.chunk(2, -1)
         size, (retention, spread) = self.step_size, self.refresh
         velocity = (end - position) / size

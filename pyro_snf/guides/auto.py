@@ -16,7 +16,7 @@ from pyro_snf.guides import store, survey
 from pyro_snf.guides.centring import Centring
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.explore import Findings, explore
-from pyro_snf.guides.flat import Call, Latent
+from pyro_snf.guides.flat import Call
 from pyro_snf.guides.frames import Frames, StandardNormal, Whitened
 from pyro_snf.layers.mcmc import Underdamped
 from pyro_snf.seeding import seeded
@@ -159,34 +159,37 @@ class AutoSNF(nn.Module):
 
     def _draw(self, shape: torch.Size) -> tuple[Tensor, Tensor | float]:
         u, log_density, log_choice = self.propose(shape)
-        values, log_jacobian = self.density.values(u)
-        return torch.cat([values, (log_density - log_jacobian).unsqueeze(-1)], -1), log_choice
+        values, log_jacobians = self.density.values(u)
+        shares = log_density.unsqueeze(-1) / log_jacobians.shape[-1] - log_jacobians
+        return torch.cat([values, shares], -1), log_choice
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self._enter_store(args, kwargs)
         for key, parameter in self.named_parameters():
             if parameter.requires_grad:
                 pyro.param(f"{self._name}.{key}")
-        latents = list(self.density.flat.latents.values())
-        sizes = [(latent.batch_shape + latent.event_shape).numel() for latent in latents]
-        path = PathSite(self._draw, sum(sizes) + 1, self.baseline)
+        # The path's density rides on one real site: losses misread it on an auxiliary one.
+        latents, carrier = self.density.flat.latents.values(), self.density.flat.carrier
+        sizes = [*(latent.shape.numel() for latent in latents), carrier.batch_shape.numel()]
+        path = PathSite(self._draw, sum(sizes), self.baseline)
         packed = pyro.sample("_AutoSNF_path", path, infer={"is_auxiliary": True})
-        *parts, log_density = packed.split([*sizes, 1], -1)
+        *parts, shares = packed.split(sizes, -1)
 
         frames = {frame.name: frame for latent in latents for frame in latent.plates}
         plates = {
             name: pyro.plate(name, None if frame.size == -1 else frame.size, dim=frame.dim)
             for name, frame in frames.items()
         }
-        # The path's density rides on one real site, shared out so that it counts once.
-        carrier = min(latents, key=lambda latent: latent.batch_shape.numel() or torch.inf)
         result = {}
         for latent, part in zip(latents, parts, strict=True):
-            share = log_density[..., 0] / latent.batch_shape.numel() if latent is carrier else 0.0
+            # The particle plates lie to the left of the site's own.
+            shape = torch.broadcast_shapes(packed.shape[:-1], latent.batch_shape)
+            value = part.reshape(shape + latent.event_shape).to(latent.dtype)
+            log_density = shares.reshape(shape) if latent is carrier else 0.0
             with ExitStack() as stack:
                 for frame in latent.plates:
                     stack.enter_context(plates[frame.name])
-                site = PointMass(_shaped(part, latent), share, len(latent.event_shape))
+                site = PointMass(value, log_density, len(latent.event_shape))
                 result[latent.name] = pyro.sample(latent.name, site)
         return result
 
@@ -207,15 +210,8 @@ class AutoSNF(nn.Module):
         # torch.quantile refuses large inputs.
         table = torch.cat([block.quantile(levels, 0) for block in values.split(1024, -1)], -1)
         latents = self.density.flat.latents.values()
-        shapes = [latent.batch_shape + latent.event_shape for latent in latents]
-        parts = table.split([shape.numel() for shape in shapes], -1)
+        parts = table.split([latent.shape.numel() for latent in latents], -1)
         return {
-            latent.name: part.reshape(len(levels), *shape).to(latent.dtype)
-            for latent, part, shape in zip(latents, parts, shapes, strict=True)
+            latent.name: part.reshape(len(levels), *latent.shape).to(latent.dtype)
+            for latent, part in zip(latents, parts, strict=True)
         }
-
-
-def _shaped(part: Tensor, latent: Latent) -> Tensor:
-    """A site's slice of the packed draws, with the particle plates to the left of its own."""
-    batch_shape = torch.broadcast_shapes(part.shape[:-1], latent.batch_shape)
-    return part.reshape(batch_shape + latent.event_shape).to(latent.dtype)

@@ -9,7 +9,6 @@ observation ``anchor`` of that ``precision``. Precision 0 is the usual non-centr
 one is the centred form. Between them each coordinate is non-centred only where sigma is small.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -36,41 +35,58 @@ class Centring(NamedTuple):
 
 
 def recentre(
-    u: Tensor, value: Tensor, loc: Tensor, scale: Tensor, log_stretch: Tensor, columns: Tensor
+    current: Centring,
+    u: Tensor,
+    spans: list[slice],
+    value: Tensor,
+    loc: Tensor,
+    scale: Tensor,
+    log_stretch: Tensor,
 ) -> tuple[Centring, Tensor] | None:
-    """Better coordinates for the given ``columns``, and the particles in them, if there are any.
+    """Better coordinates for the sites at ``spans``, and the particles in them, if there are any.
 
     The particles stand at ``u``, which gives ``value`` through a stretch. The last four
-    arguments cover those columns only.
+    arguments cover those sites only.
     """
-    dtype = u.dtype
-    u, value, loc, scale = u.double(), value.double(), loc.double(), scale.double()
-    typical = scale.log().mean(0).exp()
-    best = torch.full_like(typical, math.inf)
-    precision, anchor = torch.zeros_like(typical), torch.zeros_like(typical)
-    for strength in _GRID:
-        trial = Centring(strength / typical**2, torch.zeros_like(typical))
-        shift, stretch = trial.frame(loc, scale)
-        residual, lever = (value - shift) / stretch, (1 - (stretch / scale) ** 2) / stretch
-        fitted = (residual * lever).sum(0) / (lever * lever).sum(0) if strength else trial.anchor
-        entropy = (residual - lever * fitted).std(0).log() + stretch.log().mean(0)
-        better = entropy < best
-        best = torch.where(better, entropy, best)
-        precision = torch.where(better, trial.precision, precision)
-        anchor = torch.where(better, fitted, anchor)
-
-    chosen = Centring(precision.to(dtype), anchor.to(dtype))
+    sizes = [span.stop - span.start for span in spans]
+    columns = torch.cat([torch.arange(span.start, span.stop, device=u.device) for span in spans])
+    value, loc, scale = value.double(), loc.double(), scale.double()
+    best, gains = _best_for_each(value, loc, scale)
+    # Particles that have yet to fill a funnel's mouth look as if data held them back, so a site
+    # is wholly non-centred unless its gain is clear.
+    clear = [(g.mean() > 1.5 + 4.5 / len(g) ** 0.5).expand(len(g)) for g in gains.split(sizes)]
+    chosen = Centring(*(torch.where(torch.cat(clear), part, 0.0).to(u.dtype) for part in best))
     shift, stretch = chosen.frame(loc, scale)
-    moved = u.index_copy(1, columns, (value - shift) / stretch)
+    moved = u.double().index_copy(1, columns, (value - shift) / stretch)
+
     # Judge jointly: coordinates that suit each value alone can bend a ridge between them.
-    before = _gaussian_entropy(u) + log_stretch.sum(1).mean()
+    before = _gaussian_entropy(u.double()) + log_stretch.sum(1).mean()
     after = _gaussian_entropy(moved) + stretch.log().sum(1).mean()
-    if not before - after > _MIN_GAIN + 2 * len(columns) / len(u):
+    freed = (current.precision[columns].isfinite() & (current.precision[columns] > 0)).sum()
+    freed = freed - chosen.precision.count_nonzero()
+    noise = 2 * len(columns) / len(u)
+    if not before - after > (-noise if freed > len(columns) // 4 else _MIN_GAIN + noise):
         return None
-    written = torch.full_like(u[0], math.inf, dtype=dtype)
-    precision = written.index_copy(0, columns, chosen.precision)
-    anchor = torch.zeros_like(written).index_copy(0, columns, chosen.anchor)
-    return Centring(precision, anchor), moved.to(dtype)
+    whole = (old.index_copy(0, columns, new) for old, new in zip(current, chosen, strict=True))
+    return Centring(*whole), moved.to(u.dtype)
+
+
+def _best_for_each(value: Tensor, loc: Tensor, scale: Tensor) -> tuple[Centring, Tensor]:
+    """Each column's likeliest precision and anchor, and their log-likelihood over precision 0."""
+    typical = scale.log().mean(0).exp()
+    anchors, entropies = [], []
+    for strength in _GRID:
+        shift, stretch = Centring(strength / typical**2, torch.zeros_like(typical)).frame(
+            loc, scale
+        )
+        residual, lever = (value - shift) / stretch, (1 - (stretch / scale) ** 2) / stretch
+        anchor = (residual * lever).sum(0) / lever.square().sum(0).clamp(min=1e-300)
+        anchors.append(anchor if strength else torch.zeros_like(anchor))
+        entropies.append((residual - lever * anchors[-1]).std(0).log() + stretch.log().mean(0))
+    least, index = torch.stack(entropies).min(0)
+    precision = typical.new_tensor(_GRID)[index] / typical**2
+    anchor = torch.stack(anchors).gather(0, index[None])[0]
+    return Centring(precision, anchor), len(value) * (entropies[0] - least)
 
 
 def _gaussian_entropy(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_snf.annealing import LOG_ZERO, Bridge, Point
+from pyro_snf.annealing import LOG_ZERO, Bridge, finite
 from pyro_snf.guides import survey
 from pyro_snf.guides.centring import Centring, recentre
 from pyro_snf.guides.density import Density
@@ -20,15 +20,17 @@ from pyro_snf.smc.tempering import anneal, log_mean_exp
 _MAX_ROUNDS = 60
 #: Rounds in a row in which the particles' spread must not change.
 _QUIET_ROUNDS = 3
-_MAX_RECENTRINGS = 4
+_MAX_RECENTRINGS = 5
 #: A coordinate that spreads this many times further than it started has no posterior.
 _RUNAWAY = 1e12
+#: Nor has a site whose values spread until they are about to overflow.
+_OVERFLOW = 1e30
 
 
 class Findings(NamedTuple):
     mixture: Mixture
     centring: Centring
-    #: A rough estimate, good enough for a baseline.
+    #: A rough estimate, more likely too low than too high.
     log_evidence: Tensor
 
 
@@ -37,9 +39,19 @@ def explore(density: Density, tick: Callable[[], object]) -> Findings:
     """Find frames for the posterior, and leave ``density`` in the coordinates that they use."""
     flat = density.flat
     particles = 128 if not density.batched else 1024 if 128 < flat.dim <= MAX_DENSE_DIM else 512
+    found = _search(density, particles, tick)
+    if found.mixture.size > 2 and density.batched:
+        # Where there are several modes there may be more, too light for so few particles.
+        flat.centring = {}
+        found = _search(density, max(2 * particles, min(4 * density.chunk, 4096)), tick)
+    return found
+
+
+def _search(density: Density, particles: int, tick: Callable[[], object]) -> Findings:
+    flat = density.flat
     start, x = _start(density, particles)
     mover = Mover(start)
-    point, _ = anneal(Bridge(density, start), x, mover, tick=tick)
+    point, log_mass = anneal(Bridge(density, start), x, mover, tick=tick)
     survey.validate(flat, point.x[0])
 
     # Tempering cannot travel further than the start reaches, nor enter the neck of a funnel.
@@ -47,26 +59,25 @@ def explore(density: Density, tick: Callable[[], object]) -> Findings:
     centring = Centring(torch.full_like(x[0], math.inf), torch.zeros_like(x[0]))
     recentrings = quiet = 0
     for _ in range(_MAX_ROUNDS):
-        if quiet < 2 and recentrings < _MAX_RECENTRINGS and (change := _recentre(density, point.x)):
+        if recentrings < _MAX_RECENTRINGS and (change := _recentre(density, centring, point.x)):
             centring, x = change
             flat.use(centring)
             point, quiet, recentrings = bridge.at(x, 1.0, score=True), 0, recentrings + 1
         if quiet == 0:
-            reference = Reference(point.x, particles / 4)
+            reference = Reference(point.x, particles / 2)
         mover.refit(point, 1.0, counts, extrapolate=quiet == 0)
-        point = mover.move(bridge, 1.0, point, max_leapfrogs=16)
-        _refuse_runaway(density, point, start)
+        point = mover.move(bridge, 1.0, point, max_leapfrogs=16, explore=quiet > 0)
+        _refuse_runaway(density, (point.x - start.loc).abs() / start.scale.clamp(min=1) / _RUNAWAY)
         tick()
         quiet = 0 if reference.drifted(point.x) is not None else quiet + 1
-        if quiet == _QUIET_ROUNDS:
+        if quiet == _QUIET_ROUNDS * (1 if mover.mixture.size == 1 else 3):
             break
+    _refuse_runaway(density, density.values(point.x)[0].abs() / _OVERFLOW, free=False)
     mover.refit(point, 1.0, counts, extrapolate=False)
-
     proposer = HeavyTailed(mover.mixture)
     x = proposer.sample(particles)
-    return Findings(
-        mover.mixture, centring, log_mean_exp(density(x) - proposer(x)).nan_to_num(0, 0, 0)
-    )
+    log_evidence = log_mean_exp(density(x) - proposer(x)).fmax(log_mass[0].to(x.dtype))
+    return Findings(mover.mixture, centring, finite(log_evidence))
 
 
 def _start(density: Density, particles: int) -> tuple[Mixture, Tensor]:
@@ -79,10 +90,10 @@ def _start(density: Density, particles: int) -> tuple[Mixture, Tensor]:
         loc = torch.where(wide.loc.abs() < wide.scale, wide.loc * min(factor, 1), wide.loc)
         start = wide._replace(loc=loc, scale=scale)
         x = start.sample(particles)
-        finite = density(x) > LOG_ZERO
-        share = finite.double().mean().item()
+        valid = density(x) > LOG_ZERO
+        share = valid.double().mean().item()
         if share > 2 * most:
-            best, draws, most, usable = start, x, share, x[finite][:8]
+            best, draws, most, usable = start, x, share, x[valid][:8]
         if most > 0.2:
             break
     if most == 0:
@@ -92,7 +103,7 @@ def _start(density: Density, particles: int) -> tuple[Mixture, Tensor]:
     return best, draws
 
 
-def _recentre(density: Density, u: Tensor) -> tuple[Centring, Tensor] | None:
+def _recentre(density: Density, current: Centring, u: Tensor) -> tuple[Centring, Tensor] | None:
     flat = density.flat
     spans = [latent.span for latent in flat.latents.values() if latent.hierarchical]
     if not spans:
@@ -103,15 +114,14 @@ def _recentre(density: Density, u: Tensor) -> tuple[Centring, Tensor] | None:
         terms = [torch.broadcast_tensors(*found[name]) for name in flat.latents if name in found]
         return tuple(torch.cat([x.reshape(-1) for x in xs]) for xs in zip(*terms, strict=True))
 
-    columns = torch.cat([torch.arange(span.start, span.stop, device=u.device) for span in spans])
-    value, loc, scale, log_stretch = density.map(hierarchy, u)
-    return recentre(u, value, loc, scale, log_stretch, columns)
+    return recentre(current, u, spans, *density.map(hierarchy, u))
 
 
-def _refuse_runaway(density: Density, point: Point, start: Mixture) -> None:
-    reach = (point.x - start.loc).abs().median(0).values / start.scale[0].clamp(min=1.0)
-    if reach.max() > _RUNAWAY:
+def _refuse_runaway(density: Density, reach: Tensor, free: bool = True) -> None:
+    """Raise if, in some column, more than a stray particle has a reach above 1."""
+    beyond = (reach > 1).double().mean(0)
+    if beyond.max() > 0.02:
         raise ValueError(
-            f"The posterior seems improper: the site {density.flat.site_of(int(reach.argmax()))!r} "
+            f"The posterior seems improper: the site {density.flat.site_of(int(beyond.argmax()), free)!r} "
             "spreads without bound. Give it a proper prior."
         )

@@ -1,5 +1,6 @@
 """One run of a Pyro model, as a function of one unconstrained vector."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from pyro import poutine
 from pyro.distributions.util import sum_rightmost
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _DIM_ALLOCATOR
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_snf.annealing import finite
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.guides import sites
 from pyro_snf.guides.centring import Centring
@@ -38,6 +41,10 @@ class Latent(NamedTuple):
     #: Whether its masked entries affect nothing, as with ``obs_mask`` or padding.
     padded: bool = False
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.batch_shape + self.event_shape
+
 
 class Call(NamedTuple):
     """A model with its arguments."""
@@ -47,9 +54,14 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self, handler: Messenger) -> None:
-        # Anything less than a bare block lets outer masks and plates into the model.
-        with suppress(Done), poutine.block(), handler:
-            self.model(*self.args, **self.kwargs)
+        # Anything less than a bare block lets outer masks and plates into the model. Even behind
+        # one, an outer plate keeps its dim, and would push the model's plates to the left.
+        outer_plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
+        try:
+            with suppress(Done), poutine.block(), handler:
+                self.model(*self.args, **self.kwargs)
+        finally:
+            _DIM_ALLOCATOR._stack = outer_plates
 
 
 class Done(Exception):
@@ -66,10 +78,17 @@ class FlatModel:
     device: torch.device
     #: The sites that are not in the coordinates that the model wrote.
     centring: dict[str, Centring]
+    #: The dims of the plates that every site is in.
+    shared_dims: tuple[int, ...]
 
     @property
     def dim(self) -> int:
         return max(latent.span.stop for latent in self.latents.values())
+
+    @property
+    def carrier(self) -> Latent:
+        """The site that bears a guide's joint log density."""
+        return min(self.latents.values(), key=lambda x: x.batch_shape.numel() or math.inf)
 
     def use(self, centring: Centring) -> None:
         self.centring = {
@@ -90,13 +109,33 @@ class FlatModel:
         return ((run.log_joint() + run.log_jacobian).to(u.dtype),)
 
     def values(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        """The latents' values, flattened and joined, and the log Jacobian from ``u`` to them."""
-        run = self.run(u, latents_only=True)
-        values = [run.messages[name]["value"].reshape(-1).to(u.dtype) for name in self.latents]
-        return torch.cat(values), run.log_jacobian
+        """The latents' values, flattened and joined, and the log Jacobian from ``u`` to them.
 
-    def site_of(self, coordinate: int) -> str:
-        return next(name for name, x in self.latents.items() if coordinate < x.span.stop)
+        The Jacobian is shared out over the carrier's batch. If all sites share a plate,
+        ``RenyiELBO`` takes a bound for each element, which is one only if each holds the same
+        part of the joint weight. The shares then offset the model's own, and sum to the same.
+        """
+        run = self.run(u, latents_only=not self.shared_dims)
+        values = [run.messages[name]["value"].reshape(-1).to(u.dtype) for name in self.latents]
+        shape = self.carrier.batch_shape
+        shares = (run.log_jacobian / shape.numel()).expand(shape)
+        if self.shared_dims:
+            kept = [
+                size if dim in self.shared_dims else 1
+                for dim, size in enumerate(shape, -len(shape))
+            ]
+            terms = (_sum_to(sites.log_prob(msg), kept) for msg in run.messages.values())
+            own = finite(sum(terms, u.new_zeros(kept)).detach())
+            shares = shares - (own - own.mean()) * (own.numel() / shape.numel())
+        return torch.cat(values), shares.reshape(-1).to(u.dtype)
+
+    def site_of(self, column: int, free: bool = True) -> str:
+        """The site that a column of the flat vector, or else of :meth:`values`, belongs to."""
+        for name, latent in self.latents.items():
+            column -= (latent.free_shape if free else latent.shape).numel()
+            if column < 0:
+                return name
+        raise IndexError(column)
 
 
 class Run(Messenger):
@@ -128,7 +167,7 @@ class Run(Messenger):
         if not sites.is_latent(msg):
             return
         latent = self.flat.latents.get(msg["name"])
-        if latent is None or msg["fn"].shape() != latent.batch_shape + latent.event_shape:
+        if latent is None or msg["fn"].shape() != latent.shape:
             raise _changed(msg["name"])
         u = self.parts.pop(latent.name).reshape(latent.free_shape)
         free, log_stretch = self._uncentre(msg, latent, u.to(latent.dtype))
@@ -168,6 +207,10 @@ class Run(Messenger):
             self.messages[msg["name"]] = msg
         if self.latents_only and not self.parts:
             raise Done
+
+
+def _sum_to(x: Tensor, shape: list[int]) -> Tensor:
+    return x.expand(torch.broadcast_shapes(x.shape, shape)).sum_to_size(shape)
 
 
 def _changed(name: str) -> StructureError:

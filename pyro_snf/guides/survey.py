@@ -93,7 +93,9 @@ def flatten(call: Call) -> FlatModel:
         dtypes = [x.dtype for x in (*log_probs.values(), *draw.free.values())]
         dtype = reduce(torch.promote_types, dtypes, torch.float32)
         device = next(iter(draw.free.values())).device
-        flat = FlatModel(call, latents, dtype, device, {})
+        shared = set.intersection(*(set(msg["cond_indep_stack"]) for msg in draw.messages.values()))
+        dims = tuple(frame.dim for frame in shared if frame.vectorized)
+        flat = FlatModel(call, latents, dtype, device, {}, dims)
         u = torch.cat([free.detach().reshape(-1).to(dtype) for free in draw.free.values()])
         if any(latent.dtype != dtype for latent in latents.values()):
             # Follow the data's precision, unless the model multiplies matrices that do not.

@@ -41,6 +41,11 @@ class FromTransform(Layer):
 
     def _log_det(self, x: Tensor, y: Tensor) -> Tensor:
         log_det = self.transform.log_abs_det_jacobian(x, y)
+        for part in getattr(self.transform, "parts", [self.transform]):
+            # A cached graph would keep the layer from being copied.
+            part.clear_cache()
+            cached = [k for k, v in vars(part).items() if getattr(v, "grad_fn", None) is not None]
+            vars(part).update(dict.fromkeys(k for k in cached if k.startswith("_cache")))
         if self.transform.domain.event_dim == 0:
             return log_det.expand(x.shape).sum(-1)
         return log_det.expand(x.shape[:-1])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_snf.annealing import Bridge, Point
 from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.guides.survey import wide_start
 from pyro_snf.smc.diagnostics import Reference, memory, pareto_k
 from pyro_snf.smc.mixture import HeavyTailed, Mixture, of_component
 from pyro_snf.smc.moves import Mover
@@ -18,6 +19,8 @@ from pyro_snf.smc.tempering import anneal, effective_size, log_mean_exp, resampl
 POPULATIONS = 4
 MAX_MEMORY = 0.1
 _MAX_ROUNDS = 40
+_SEARCHING_ROUNDS = 12
+_MAX_ATTEMPTS = 3
 _MAX_OVERSAMPLING = 4
 
 
@@ -58,10 +61,13 @@ class Corrector:
 
     guide: AutoSNF
     mover: Mover
+    tick: Callable[[], object]
     #: The guide's draws for each one kept.
     oversampling: int = 1
-    #: 0 if the weights suffice. Otherwise temper from the guide's frames, with this many moves.
-    tempering: int = 0
+    #: Where to temper from, if the guide's weights do not suffice.
+    start: Mixture | None = None
+    moves_per_stage: int = 1
+    least_rounds: int = 2
 
     @classmethod
     @torch.no_grad()
@@ -69,30 +75,40 @@ class Corrector:
         cls, guide: AutoSNF, n: int, tick: Callable[[], object]
     ) -> tuple["Corrector", Weights, Draws]:
         """The cheapest corrector that passes its checks, and its first ``n`` draws."""
-        self = cls(guide, Mover(guide.frames()))
+        frames = guide.frames()
+        self = cls(guide, Mover(frames), tick)
         x, log_weights = self._propose(n)
         weights = Weights.of(log_weights)
         if weights.efficiency > 0.05:
             self.oversampling = min(math.ceil(0.6 / weights.efficiency), _MAX_OVERSAMPLING)
             x, log_weights = self._more(x, log_weights)
             weights = Weights.of(log_weights)
-        if weights.suffice:
-            draws = self._from_weights(x, log_weights, n, tick)
-            if draws.drifted is None:
-                return self, weights, draws
-        for self.tempering in (1, 4):
-            draws = self._from_tempering(n, tick)
-            if draws.drifted is None and draws.log_evidence_error < 0.05:
-                break
+        # Weights say nothing of places that the guide never visits. Long runs of moves do.
+        if frames.size > 1 or weights.efficiency < 0.7 or weights.pareto_k > 0.5:
+            self.least_rounds = _SEARCHING_ROUNDS
+
+        draws = self._from_weights(x, log_weights, n) if weights.suffice else None
+        if draws is None or missing_mass(guide, draws) > 0.5:
+            self.start = frames if frames.size == 1 else _around(guide, frames)
+            draws = self._from_tempering(n)
+        for _ in range(_MAX_ATTEMPTS):
+            if draws.drifted is not None:
+                draws = self._follow(draws)
+            elif draws.log_evidence_error > 0.05 and self.start and self.moves_per_stage == 1:
+                self.moves_per_stage = 4
+                draws = self._from_tempering(n)
+        if self.start is None:
+            self.least_rounds = 2
+        self.tick = lambda: None
         return self, weights, draws
 
     @torch.no_grad()
     def draw(self, n: int) -> Draws:
         """``n`` new draws. The tuning stays as it is, so one seed always gives the same."""
         fresh = replace(self, mover=replace(self.mover))
-        if self.tempering:
-            return fresh._from_tempering(n, lambda: None)
-        return fresh._from_weights(*self._more(*self._propose(n)), n, lambda: None)
+        if self.start is not None:
+            return fresh._from_tempering(n)
+        return fresh._from_weights(*self._more(*self._propose(n)), n)
 
     def _propose(self, n: int) -> tuple[Tensor, Tensor]:
         x, log_density, _ = self.guide.propose((n,))
@@ -103,54 +119,77 @@ class Corrector:
         batches = [(x, log_weights), *(self._propose(len(x)) for _ in range(self.oversampling - 1))]
         return torch.cat([x for x, _ in batches]), torch.cat([w for _, w in batches])
 
-    def _from_weights(
-        self, x: Tensor, log_weights: Tensor, n: int, tick: Callable[[], object]
-    ) -> Draws:
+    def _from_weights(self, x: Tensor, log_weights: Tensor, n: int) -> Draws:
         size = effective_size(log_weights).item()
         error = math.sqrt(max(1 / size - 1 / len(x), 0.0))
         rows = resample(log_weights.reshape(POPULATIONS, -1), n // POPULATIONS)
         point = Bridge(self.guide.density).at(x[rows], 1.0, score=True)
-        return self._move(point, log_mean_exp(log_weights).item(), error, min(size, n), tick)
+        return self._move(point, log_mean_exp(log_weights).item(), error, 1 / (1 / size + 0.5 / n))
 
-    def _from_tempering(self, n: int, tick: Callable[[], object]) -> Draws:
-        start = HeavyTailed(self.guide.frames())
+    def _from_tempering(self, n: int) -> Draws:
+        assert self.start is not None
+        start = HeavyTailed(self.start)
         point, log_masses = anneal(
             Bridge(self.guide.density, start),
             start.sample(n),
             self.mover,
             populations=POPULATIONS,
             keep=0.8,
-            rounds=self.tempering,
+            rounds=self.moves_per_stage,
             max_leapfrogs=16,
-            tick=tick,
+            tick=self.tick,
         )
         error = log_masses.std().item() / math.sqrt(POPULATIONS)
-        return self._move(point, log_mean_exp(log_masses).item(), error, n / 4, tick)
+        return self._move(point, log_mean_exp(log_masses).item(), error, n / 2)
 
-    def _move(
-        self,
-        point: Point,
-        log_evidence: float,
-        error: float,
-        size: float,
-        tick: Callable[[], object],
-    ) -> Draws:
+    def _follow(self, draws: Draws) -> Draws:
+        """Let particles that found new ground fill it, then start afresh from frames that fit."""
+        n = len(draws.point.x)
+        for _ in range(_MAX_ATTEMPTS):
+            draws = self._move(draws.point, math.nan, math.nan, n)
+            if draws.drifted is None:
+                break
+        self._refit(draws.point)
+        self.start, self.least_rounds = self.mover.mixture, _SEARCHING_ROUNDS
+        return self._from_tempering(n)
+
+    def _refit(self, point: Point) -> None:
+        _, copies, counts = point.x.unique(dim=0, return_inverse=True, return_counts=True)
+        rows = torch.arange(len(copies), device=copies.device)
+        distinct = torch.empty_like(counts).scatter_(0, copies, rows)
+        self.mover.refit(point.take(distinct), 1.0, counts, extrapolate=False)
+
+    def _move(self, point: Point, log_evidence: float, error: float, size: float) -> Draws:
         """Move until the particles have forgotten where resampling put them."""
         mover, bridge = self.mover, Bridge(self.guide.density)
-        _, copies, counts = point.x.unique(dim=0, return_inverse=True, return_counts=True)
-        distinct = torch.empty_like(counts).scatter_(
-            0, copies, torch.arange(len(copies)).to(copies)
-        )
-        mover.refit(point.take(distinct), 1.0, counts, extrapolate=False)
+        self._refit(point)
         reference, before = Reference(point.x, size), _whiten(mover.mixture, point.x)
         for rounds in range(1, _MAX_ROUNDS + 1):
-            point = mover.move(bridge, 1.0, point, max_leapfrogs=32)
-            tick()
+            point = mover.move(bridge, 1.0, point, max_leapfrogs=32, explore=rounds > 1)
+            self.tick()
             remembered = memory(before, _whiten(mover.mixture, point.x))
-            if rounds >= 2 and remembered.max() < memory_limit(len(before)):
+            if rounds >= self.least_rounds and remembered.max() < memory_limit(len(before)):
                 break
         drifted = reference.drifted(point.x)
         return Draws(point, log_evidence, error, rounds, mover.acceptance, remembered, drifted)
+
+
+def _around(guide: AutoSNF, frames: Mixture) -> Mixture:
+    """A start that covers the frames and the prior, as poor frames may have missed modes."""
+    x, wide = frames.sample(1024), wide_start(guide.density.flat)
+    loc, scale = x.mean(0), 2 * x.std(0)
+    reach = torch.maximum(scale, wide.scale[0] + (wide.loc[0] - loc).abs())
+    return wide._replace(
+        loc=loc[None], scale=torch.where(guide.precision.isinf(), reach, scale)[None]
+    )
+
+
+def missing_mass(guide: AutoSNF, draws: Draws) -> float:
+    """By how many nats the set-up, which met several modes, found more evidence than ``draws``.
+
+    An unbiased estimate exceeds its mean by t nats with probability at most exp(-t).
+    """
+    return guide.baseline.item() - draws.log_evidence if len(guide.frames.loc) > 1 else 0.0
 
 
 def memory_limit(n: int) -> float:

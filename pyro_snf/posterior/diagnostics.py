@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from pyro_snf.posterior.correction import POPULATIONS, Corrector, Draws, Weights, memory_limit
+from pyro_snf.posterior.correction import (
+    POPULATIONS,
+    Corrector,
+    Draws,
+    Weights,
+    memory_limit,
+    missing_mass,
+)
 from pyro_snf.smc.diagnostics import Reference
 
 _MAX_EVIDENCE_ERROR = 0.1
@@ -76,6 +83,11 @@ def diagnose(
             f"Independent populations disagree on the site {site_of(int(r_hat.argmax()))!r}, "
             f"often a sign of several modes. {_REMEDY}"
         )
+    if missing_mass(corrector.guide, draws) > 2:
+        problems.append(
+            "The set-up found more evidence than these draws have, so modes are missing. Break "
+            "the model's symmetries, for example with an ordered prior."
+        )
     if not draws.log_evidence_error < _MAX_EVIDENCE_ERROR:
         problems.append(
             "The log evidence is imprecise, as the guide is far from the posterior. Try more "
@@ -86,7 +98,7 @@ def diagnose(
         log_evidence=draws.log_evidence,
         log_evidence_error=draws.log_evidence_error,
         **weights._asdict(),
-        tempered=corrector.tempering > 0,
+        tempered=corrector.start is not None,
         components=len(corrector.guide.frames.loc),
         rounds=draws.rounds,
         acceptance=draws.acceptance,

@@ -6,7 +6,11 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-_LEVELS = (0.1, 0.5, 0.9)
+_LEVELS = (0.002, 0.02, 0.1, 0.5, 0.9, 0.98, 0.998)
+#: A quantile is used only if this many independent draws lie beyond it.
+_FEWEST = 4
+#: A shift of less mass than this is no drift, however certain.
+_NEGLIGIBLE = 0.0075
 
 
 class Reference:
@@ -14,26 +18,28 @@ class Reference:
 
     def __init__(self, x: Tensor, effective_size: float) -> None:
         self.effective_size = effective_size
-        self.quantiles = x.sort(0).values[[int(level * len(x)) for level in _LEVELS]]
+        levels = [p for p in _LEVELS if p == 0.5 or min(p, 1 - p) * effective_size >= _FEWEST]
+        self.variances = x.new_tensor([[p * (1 - p)] for p in levels])
+        self.quantiles = x.sort(0).values[[int(p * len(x)) for p in levels]]
         self.shares = self._shares(x)
 
     def _shares(self, x: Tensor) -> Tensor:
         return torch.stack([(x < cut).sum(0) for cut in self.quantiles]) / len(x)
 
-    def _variances(self) -> Tensor:
-        return self.shares.new_tensor([[level * (1 - level)] for level in _LEVELS])
-
     def drifted(self, x: Tensor) -> int | None:
-        """The coordinate whose law in ``x`` differs most, if one differs beyond chance."""
-        error = (self._variances() * (1 / self.effective_size + 1 / len(x))).sqrt()
-        distance = ((self._shares(x) - self.shares).abs() / error).amax(0)
-        by_chance = math.sqrt(2 * math.log(self.shares.numel())) + 2
+        """The column whose law in ``x`` differs most, if one differs beyond chance."""
+        # On this scale a share's variance is 1 / n, far into the tails.
+        shares = self._shares(x)
+        change = 2 * (shares.sqrt().asin() - self.shares.sqrt().asin()).abs()
+        change = torch.where((shares - self.shares).abs() > _NEGLIGIBLE, change, 0.0)
+        distance = change.amax(0) / math.sqrt(1 / self.effective_size + 1 / len(x))
+        by_chance = math.sqrt(2 * math.log(self.shares.numel())) + 1
         return int(distance.argmax()) if distance.max() > by_chance else None
 
     def r_hat(self, x: Tensor, populations: int) -> Tensor:
-        """For each coordinate, the R-hat between equal blocks of ``x`` of lying below a quantile."""
+        """For each column, the R-hat between equal blocks of ``x`` of lying below a quantile."""
         shares = torch.stack([self._shares(block) for block in x.chunk(populations)])
-        return (1 + shares.var(0) / self._variances()).sqrt().amax(0)
+        return (1 + shares.var(0) / self.variances).sqrt().amax(0)
 
 
 def memory(before: Tensor, after: Tensor) -> Tensor:

@@ -33,9 +33,12 @@ class Mover:
             point.x[rows], point.force(beta)[rows], counts[rows], extrapolate
         )
 
-    def move(self, bridge: Bridge, beta: float, point: Point, max_leapfrogs: int) -> Point:
+    def move(
+        self, bridge: Bridge, beta: float, point: Point, max_leapfrogs: int, explore: bool = False
+    ) -> Point:
+        """One round. With ``explore`` it always has HMC, which alone goes where jumps do not."""
         point = self._jump(bridge, beta, point)
-        if self.acceptance > 0.6:  # a jump costs one gradient, and forgets everything
+        if self.acceptance > 0.6 and not explore:  # a jump is one gradient, and forgets everything
             return self._jump(bridge, beta, point)
         return self._hmc(bridge, beta, point, max_leapfrogs)
 
@@ -53,7 +56,7 @@ class Mover:
             partial(mixture.colour, component=component, transpose=True),
         )
         # Unequal steps reach places of unequal curvature, and break up periodic orbits.
-        sizes = self.step_size * (0.5 - 1.2 * torch.rand_like(point.x[:, :1]) ** 2).exp()
+        sizes = self.step_size * (0.5 - 2.5 * torch.rand_like(point.x[:, :1]) ** 3).exp()
         steps = min(math.ceil(_TRAJECTORY / self.step_size), max_leapfrogs)
         before = torch.randn_like(point.x)
         proposal, after = leapfrog(bridge, beta, point, before, sizes, steps, metric=metric)

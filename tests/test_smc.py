@@ -1,0 +1,84 @@
+import math
+
+import pyro.distributions as dist
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyro_snf import Bridge
+from pyro_snf.smc.clustering import fit_mixture
+from pyro_snf.smc.diagnostics import Reference, pareto_k
+from pyro_snf.smc.mixture import HeavyTailed, Mixture
+from pyro_snf.smc.moves import Mover
+from pyro_snf.smc.tempering import resample
+from tests.common import assert_mean
+
+pytestmark = pytest.mark.usefixtures("double")
+
+
+def random_mixture(size, dim, dense, spread=1.0):
+    scale = torch.rand(size, dim) + 0.5
+    if dense:
+        scale = scale.diag_embed() + 0.5 * torch.randn(size, dim, dim).tril(-1)
+    return Mixture(torch.rand(size).log_softmax(0), spread * torch.randn(size, dim), scale)
+
+
+@given(st.integers(1, 3), st.integers(1, 4), st.booleans(), st.booleans(), st.integers(0, 10**6))
+def test_mixture_density_and_score(size, dim, dense, heavy, seed):
+    torch.manual_seed(seed)
+    mixture = random_mixture(size, dim, dense)
+    root = mixture.scale if dense else mixture.scale.diag_embed()
+    density, parts = mixture, dist.MultivariateNormal(mixture.loc, scale_tril=root)
+    if heavy:
+        density = HeavyTailed(mixture)
+        parts = dist.MultivariateStudentT(density.degrees, mixture.loc, root)
+    x = density.sample(5).requires_grad_()
+    expected = (mixture.log_weights + parts.log_prob(x[:, None])).logsumexp(-1)
+    score = torch.autograd.grad(expected.sum(), x)[0]
+    torch.testing.assert_close(density.value_and_score(x), (expected, score))
+
+
+@given(
+    st.lists(st.floats(-20, 0) | st.just(-math.inf), min_size=1, max_size=30), st.integers(1, 50)
+)
+def test_resampling_gives_each_particle_its_share(log_weights, n):
+    log_weights = torch.tensor([[0.0, *log_weights]] * 2)
+    counts = resample(log_weights, n).bincount(minlength=log_weights.numel()).reshape(2, -1)
+    assert ((counts - n * log_weights.softmax(-1)).abs() < 1 + 1e-9).all()
+    assert not counts[log_weights.isinf()].any()
+
+
+def test_scores_give_a_gaussian_exactly():
+    truth = random_mixture(1, 4, dense=True)
+    x = truth.loc + 1 + 0.3 * torch.randn(30, 4)
+    found = fit_mixture(x, truth.value_and_score(x)[1], torch.ones(30), extrapolate=True)
+    torch.testing.assert_close(found, truth)
+
+
+def test_each_mode_gets_a_component():
+    truth = random_mixture(5, 3, dense=True, spread=50.0)
+    x = truth.sample(500)
+    found = fit_mixture(x, truth.value_and_score(x)[1], torch.ones(500), extrapolate=False)
+    assert found.size == 5 and torch.cdist(truth.loc, found.loc).amin(1).max() < 1
+
+
+def test_moves_keep_their_target_whatever_the_frames():
+    truth = random_mixture(1, 2, dense=True)
+    bridge, mover = Bridge(truth), Mover(random_mixture(3, 2, dense=True))
+    mover.mixture.scale[0] *= 0.3
+    point = bridge.at(truth.sample(50_000), 1.0, score=True)
+    for _ in range(6):
+        point = mover.move(bridge, 1.0, point, max_leapfrogs=4, explore=True)
+    z = truth.whiten(point.x)[:, 0]
+    assert_mean(z, 0.0)
+    assert_mean(z**2, 1.0)
+
+
+def test_checks_notice_a_missing_tail_and_a_heavy_one():
+    x, fresh = torch.randn(2, 4000, 3)
+    assert Reference(x, 4000).drifted(fresh) is None
+    x[x[:, 1] > 2.2, 1] = 0
+    assert Reference(x, 4000).drifted(fresh) == 1
+    for k in (0.3, 0.9):
+        assert pareto_k(-k * torch.rand(100_000).log()) == pytest.approx(k, abs=0.2)
