@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pyro_snf import Bridge
 from pyro_snf.smc.clustering import fit_mixture
 from pyro_snf.smc.diagnostics import Reference, pareto_k
+from pyro_snf.smc.evidence import bridge_sampling
 from pyro_snf.smc.mixture import HeavyTailed, Mixture
 from pyro_snf.smc.moves import Mover
 from pyro_snf.smc.tempering import resample
@@ -73,6 +74,21 @@ def test_moves_keep_their_target_whatever_the_frames():
     z = truth.whiten(point.x)[:, 0]
     assert_mean(z, 0.0)
     assert_mean(z**2, 1.0)
+
+
+def test_bridge_sampling_with_a_proposal_that_is_too_narrow():
+    target, proposal = dist.Normal(0.5, 3.0), dist.Normal(0.0, 1.0)
+
+    def z_score():
+        draws = (target.sample((2000,)), proposal.sample((2000,)))
+        estimate, error = bridge_sampling(
+            *(target.log_prob(x) + 2 - proposal.log_prob(x) for x in draws)
+        )
+        return (estimate - 2) / error
+
+    scores = torch.tensor([z_score() for _ in range(200)])
+    assert_mean(scores, 0.0)
+    assert_mean(scores**2, 1.0)
 
 
 def test_checks_notice_a_missing_tail_and_a_heavy_one():

@@ -12,15 +12,17 @@ from pyro_snf.annealing import Bridge, Point
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.survey import wide_start
 from pyro_snf.smc.diagnostics import Reference, memory, pareto_k
+from pyro_snf.smc.evidence import bridge_sampling
 from pyro_snf.smc.mixture import HeavyTailed, Mixture, of_component
 from pyro_snf.smc.moves import Mover
 from pyro_snf.smc.tempering import anneal, effective_size, log_mean_exp, resample
 
 POPULATIONS = 4
-MAX_MEMORY = 0.1
+_MAX_MEMORY = 0.1
 _MAX_ROUNDS = 40
 _SEARCHING_ROUNDS = 12
 _MAX_ATTEMPTS = 3
+_MAX_SHIFT = 0.025
 _MAX_OVERSAMPLING = 4
 
 
@@ -51,8 +53,10 @@ class Draws(NamedTuple):
     acceptance: float
     #: Each coordinate's correlation with its value before the moves.
     memory: Tensor
-    #: A coordinate whose law the moves changed: the weights had not reached the posterior.
-    drifted: int | None
+    #: The most mass that the moves took across a quantile, beyond chance.
+    shift: float
+    #: A coordinate whose law was still changing when the moves ended.
+    drifting: int | None
 
 
 @dataclass
@@ -92,15 +96,17 @@ class Corrector:
             self.start = frames if frames.size == 1 else _around(guide, frames)
             draws = self._from_tempering(n)
         for _ in range(_MAX_ATTEMPTS):
-            if draws.drifted is not None:
-                draws = self._follow(draws)
+            if draws.shift > _MAX_SHIFT:  # start afresh from frames that cover the new ground
+                self._refit(draws.point)
+                self.start, self.least_rounds = self.mover.mixture, _SEARCHING_ROUNDS
             elif draws.log_evidence_error > 0.05 and self.start and self.moves_per_stage == 1:
                 self.moves_per_stage = 4
-                draws = self._from_tempering(n)
-        if self.start is None:
-            self.least_rounds = 2
+            else:
+                break
+            draws = self._from_tempering(n)
+        self.least_rounds = draws.rounds if draws.shift else max(self.least_rounds // 3, 2)
         self.tick = lambda: None
-        return self, weights, draws
+        return self, weights, self._bridged(draws)
 
     @torch.no_grad()
     def draw(self, n: int) -> Draws:
@@ -122,7 +128,9 @@ class Corrector:
     def _from_weights(self, x: Tensor, log_weights: Tensor, n: int) -> Draws:
         size = effective_size(log_weights).item()
         error = math.sqrt(max(1 / size - 1 / len(x), 0.0))
-        rows = resample(log_weights.reshape(POPULATIONS, -1), n // POPULATIONS)
+        # One huge weight would plant a crowd where moves are slowest. They refill what is cut.
+        ceiling = log_weights.topk(max(len(x) // 500, 1)).values[-1]
+        rows = resample(log_weights.clamp(max=ceiling).reshape(POPULATIONS, -1), n // POPULATIONS)
         point = Bridge(self.guide.density).at(x[rows], 1.0, score=True)
         return self._move(point, log_mean_exp(log_weights).item(), error, 1 / (1 / size + 0.5 / n))
 
@@ -142,16 +150,17 @@ class Corrector:
         error = log_masses.std().item() / math.sqrt(POPULATIONS)
         return self._move(point, log_mean_exp(log_masses).item(), error, n / 2)
 
-    def _follow(self, draws: Draws) -> Draws:
-        """Let particles that found new ground fill it, then start afresh from frames that fit."""
-        n = len(draws.point.x)
-        for _ in range(_MAX_ATTEMPTS):
-            draws = self._move(draws.point, math.nan, math.nan, n)
-            if draws.drifted is None:
-                break
-        self._refit(draws.point)
-        self.start, self.least_rounds = self.mover.mixture, _SEARCHING_ROUNDS
-        return self._from_tempering(n)
+    def _bridged(self, draws: Draws) -> Draws:
+        """Take the evidence from the draws themselves, which reach tails that weights miss."""
+        proposer, point = HeavyTailed(self.mover.mixture), draws.point
+        x = proposer.sample(len(point.x))
+        estimate, error = bridge_sampling(
+            point.log_prob(1.0).double() - proposer(point.x),
+            self.guide.density(x).double() - proposer(x),
+        )
+        if not error < max(draws.log_evidence_error, 0.02):
+            return draws
+        return draws._replace(log_evidence=estimate, log_evidence_error=error)
 
     def _refit(self, point: Point) -> None:
         _, copies, counts = point.x.unique(dim=0, return_inverse=True, return_counts=True)
@@ -160,18 +169,34 @@ class Corrector:
         self.mover.refit(point.take(distinct), 1.0, counts, extrapolate=False)
 
     def _move(self, point: Point, log_evidence: float, error: float, size: float) -> Draws:
-        """Move until the particles have forgotten where resampling put them."""
+        """Move the particles until their law stops changing."""
+        first = reference = Reference(point.x, size)
+        total = 0
+        for _ in range(_MAX_ATTEMPTS):
+            point, rounds, remembered = self._forget(point)
+            total += rounds
+            drifting = reference.drifted(point.x)
+            if drifting is None:
+                break
+            reference = Reference(point.x, len(point.x))
+        # Mass that only the moves found is missing from the evidence.
+        shift = first.shift(point.x).max().item()
+        error = math.hypot(error, shift)
+        acceptance = self.mover.acceptance
+        return Draws(point, log_evidence, error, total, acceptance, remembered, shift, drifting)
+
+    def _forget(self, point: Point) -> tuple[Point, int, Tensor]:
+        """Move until the particles no longer remember where they stood."""
         mover, bridge = self.mover, Bridge(self.guide.density)
         self._refit(point)
-        reference, before = Reference(point.x, size), _whiten(mover.mixture, point.x)
-        for rounds in range(1, _MAX_ROUNDS + 1):
+        before = _whiten(mover.mixture, point.x)
+        for rounds in range(1, max(_MAX_ROUNDS, self.least_rounds) + 1):
             point = mover.move(bridge, 1.0, point, max_leapfrogs=32, explore=rounds > 1)
             self.tick()
             remembered = memory(before, _whiten(mover.mixture, point.x))
             if rounds >= self.least_rounds and remembered.max() < memory_limit(len(before)):
                 break
-        drifted = reference.drifted(point.x)
-        return Draws(point, log_evidence, error, rounds, mover.acceptance, remembered, drifted)
+        return point, rounds, remembered
 
 
 def _around(guide: AutoSNF, frames: Mixture) -> Mixture:
@@ -193,7 +218,7 @@ def missing_mass(guide: AutoSNF, draws: Draws) -> float:
 
 
 def memory_limit(n: int) -> float:
-    return max(MAX_MEMORY, 5 / math.sqrt(n))
+    return max(_MAX_MEMORY, 5 / math.sqrt(n))
 
 
 def _whiten(mixture: Mixture, x: Tensor) -> Tensor:

@@ -73,9 +73,9 @@ def diagnose(
             f"The moves did not mix at the site {site_of(int(draws.memory.argmax()))!r}, so its "
             f"spread may be wrong. {_REMEDY}"
         )
-    if draws.drifted is not None:
+    if draws.drifting is not None:
         problems.append(
-            f"The site {site_of(draws.drifted)!r} was still drifting under the moves: the guide "
+            f"The site {site_of(draws.drifting)!r} was still drifting under the moves: the guide "
             f"misses part of the posterior, or the posterior is improper. {_REMEDY}"
         )
     if not r_hat.max() < 1.01 + 4 * POPULATIONS / len(x):

@@ -26,15 +26,19 @@ class Reference:
     def _shares(self, x: Tensor) -> Tensor:
         return torch.stack([(x < cut).sum(0) for cut in self.quantiles]) / len(x)
 
-    def drifted(self, x: Tensor) -> int | None:
-        """The column whose law in ``x`` differs most, if one differs beyond chance."""
-        # On this scale a share's variance is 1 / n, far into the tails.
+    def shift(self, x: Tensor) -> Tensor:
+        """For each column, the most mass that has crossed a quantile in ``x``, beyond chance."""
         shares = self._shares(x)
+        # On this scale a share's variance is 1 / n, far into the tails.
         change = 2 * (shares.sqrt().asin() - self.shares.sqrt().asin()).abs()
-        change = torch.where((shares - self.shares).abs() > _NEGLIGIBLE, change, 0.0)
-        distance = change.amax(0) / math.sqrt(1 / self.effective_size + 1 / len(x))
-        by_chance = math.sqrt(2 * math.log(self.shares.numel())) + 1
-        return int(distance.argmax()) if distance.max() > by_chance else None
+        by_chance = math.sqrt(2 * math.log(shares.numel())) + 1
+        real = change > by_chance * math.sqrt(1 / self.effective_size + 1 / len(x))
+        return torch.where(real, (shares - self.shares).abs(), 0.0).amax(0)
+
+    def drifted(self, x: Tensor) -> int | None:
+        """The column whose law in ``x`` differs most, if one does."""
+        shift = self.shift(x)
+        return int(shift.argmax()) if shift.max() > _NEGLIGIBLE else None
 
     def r_hat(self, x: Tensor, populations: int) -> Tensor:
         """For each column, the R-hat between equal blocks of ``x`` of lying below a quantile."""
