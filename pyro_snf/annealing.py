@@ -1,16 +1,19 @@
 """The bridge from base to target, p_beta = base^(1 - beta) * target^beta, and schedules of beta."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-LogDensity = Callable[[Tensor], Tensor]
 Beta = float | Tensor
 
 #: Stands in for log 0 and NaN, so that differences and products with beta stay numbers.
 LOG_ZERO = -1e30
+
+
+class LogDensity(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """One unnormalised log density for each vector in ``x``."""
 
 
 class Evaluation(NamedTuple):

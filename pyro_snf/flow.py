@@ -1,7 +1,8 @@
 """A stochastic normalizing flow: a base distribution and a chain of layers."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -77,5 +78,19 @@ class SNF(nn.Module):
         log_density = self.base.log_prob(z) + log_ratio
         return Path(z, log_density, (x, *(step.value for step in steps)), log_choice)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A distribution is no module, so .to() and .double() would leave the base behind.
+        self.base = _converted(self.base, fn)
+        return super()._apply(fn, recurse)
+
     def _context(self, condition: Tensor | None) -> Context:
         return Context(Bridge(self.target, self.base.log_prob), condition)
+
+
+def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:
+    if not isinstance(value, Distribution):
+        return fn(value) if isinstance(value, Tensor) else value
+    converted = copy.copy(value)
+    for name, part in vars(value).items():
+        setattr(converted, name, _converted(part, fn))
+    return converted

@@ -83,6 +83,13 @@ def test_spline_tails(values):
         assert gradient.isfinite().all()
 
 
+def test_a_flow_converts_its_base_too():
+    base = dist.MultivariateNormal(torch.zeros(2), torch.eye(2))
+    path = snf.SNF(base, [snf.Coupling(2)]).double().push(3)
+    assert path.value.dtype == path.log_density.dtype == torch.float64
+    assert base.loc.dtype == torch.float32
+
+
 def test_conditional_coupling():
     flow = snf.SNF(dist.Normal(torch.zeros(2), 1.0), [perturb(snf.Coupling(2, context_dim=3))])
     condition = torch.randn(5, 3)

@@ -156,8 +156,10 @@ class Settings:
 
 @pytest.mark.parametrize(
     "kind",
-    ["global", "closure", "attribute", "slot", "class", "dict", "list", "numpy", "rebound"]
-    + ["in place", "item", "tolist", "mask", "branch", "store"],
+    [
+        *("global", "closure", "attribute", "slot", "class", "dict", "list", "numpy", "rebound"),
+        *("in place", "item", "tolist", "mask", "branch", "store"),
+    ],
 )
 def test_hidden_state_changes(kind):
     def script(engine):

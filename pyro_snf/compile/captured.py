@@ -203,7 +203,7 @@ def _seconds(graph: Graph) -> float:
     return graph.operations * _PER_OPERATION + graph.elements * _PER_ELEMENT
 
 
-def _signature(value: Any, tensors: list[Tensor], objects: list[Any]) -> Hashable:
+def _signature(value: Any, tensors: list[Tensor], objects: list[Any]) -> Any:
     """What a graph assumes about ``value``. Its tensors and other objects are collected."""
     if isinstance(value, Tensor) and value.layout == torch.strided:
         tensors.append(value)

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 #: Below this many elements, a call to BLAS, to malloc or to a second thread outweighs the work.
 _SMALL = 1 << 15
-_DRAWS = {
+_DRAWS: dict[Any, Any] = {
     aten.rand.default: aten.rand.default,
     aten.rand_like.default: aten.rand.default,
     aten.randn.default: aten.randn.default,
@@ -49,7 +49,7 @@ def tune_for_compiler(recording: Recording) -> None:
     for node, value in list(recording.constants.items()):
         if value.dim() == 0:  # the compiler writes these into its code
             with graph.inserting_after(node):
-                options = {"dtype": value.dtype, "device": value.device}
+                options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
                 full = graph.call_function(aten.full.default, ([], value.item()), options)
             node.replace_all_uses_with(full)
             graph.erase_node(node)
@@ -78,7 +78,7 @@ def _hoist_draws(graph: fx.Graph) -> None:
 
 
 def _stream(draw: fx.Node) -> Hashable:
-    """Equal for successive draws that one call gives as well: the CPU makes 16 normals at a time."""
+    """Equal for draws that one call would give as well: the CPU makes 16 normals at a time."""
     if draw.meta["device"].type == "cpu" and draw.meta["shape"].numel() % 16 == 0:
         return _DRAWS[draw.target], draw.meta["dtype"]
     return draw

@@ -74,7 +74,8 @@ class Kernel(TorchDistribution):
 
     def _replace(self, **attributes: object) -> Self:
         new = copy.copy(self)
-        vars(new).update(attributes)
+        for name, value in attributes.items():
+            setattr(new, name, value)
         return new
 
     def _at(self, x: Tensor, *, score: bool = True) -> Point:

@@ -121,7 +121,8 @@ def _refuse_runaway(density: Density, reach: Tensor, free: bool = True) -> None:
     """Raise if, in some column, more than a stray particle has a reach above 1."""
     beyond = (reach > 1).double().mean(0)
     if beyond.max() > 0.02:
+        name = density.flat.site_of(int(beyond.argmax()), free)
         raise ValueError(
-            f"The posterior seems improper: the site {density.flat.site_of(int(beyond.argmax()), free)!r} "
-            "spreads without bound. Give it a proper prior."
+            f"The posterior seems improper: the site {name!r} spreads without bound. "
+            "Give it a proper prior."
         )

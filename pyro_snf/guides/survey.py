@@ -166,7 +166,6 @@ def wide_start(flat: FlatModel) -> Mixture:
             if draw.free.keys() == flat.latents.keys():
                 rows.append(torch.cat([x.detach().reshape(-1) for x in draw.free.values()]))
                 real = [_is_real(draw.messages[name]) for name in flat.latents]
-    like = {"dtype": flat.dtype, "device": flat.device}
     if len(rows) < _PRIOR_DRAWS // 4:
         loc, scale = torch.zeros(flat.dim), torch.full((flat.dim,), 2.0)
     else:
@@ -176,7 +175,9 @@ def wide_start(flat: FlatModel) -> Mixture:
         for latent, unbounded in zip(flat.latents.values(), real, strict=True):
             if not unbounded:
                 scale[latent.span].clamp_(max=_CONSTRAINED_SCALE)
-    return Mixture(torch.zeros(1, **like), loc.to(**like)[None], scale.to(**like)[None])
+    return Mixture(
+        *(x.to(flat.device, flat.dtype) for x in (torch.zeros(1), loc[None], scale[None]))
+    )
 
 
 def validate(flat: FlatModel, u: Tensor) -> None:

@@ -106,13 +106,11 @@ class HMC(MCMCLayer):
         self.options = {"leapfrog_steps": leapfrog_steps}
 
 
-class Langevin(MCMCLayer):
-    """Unadjusted Langevin moves, y = x + h force + sqrt(2h) noise, with h the step size.
+class UnadjustedLayer(MCMCLayer):
+    """Moves with no accept step, so that the gradient has no score term.
 
     :param max_drift: bounds each coordinate of the drift, in standard deviations of the noise.
     """
-
-    kernel = LangevinKernel
 
     def __init__(
         self,
@@ -127,7 +125,13 @@ class Langevin(MCMCLayer):
         self.options = {"max_drift": max_drift}
 
 
-class Underdamped(Langevin):
+class Langevin(UnadjustedLayer):
+    """Langevin moves, y = x + h force + sqrt(2h) noise, with h the step size."""
+
+    kernel = LangevinKernel
+
+
+class Underdamped(UnadjustedLayer):
     """Unadjusted leapfrog steps that share a momentum, partly refreshed between them.
 
     This is a run of :class:`UnderdampedKernel` from a fresh momentum, with adjacent refreshes

@@ -65,8 +65,8 @@ class Mover:
             change = mixture.log_joint(proposal.x).log_softmax(-1) - shares
             log_correction = log_correction + change.gather(-1, component[:, None])[:, 0]
         point = self._decide(point, proposal, beta, log_correction)
-        change = math.exp(1.5 * (self.acceptance - _TARGET_ACCEPTANCE))
-        self.step_size = min(max(self.step_size * change, 1e-6), 1.2)
+        factor = math.exp(1.5 * (self.acceptance - _TARGET_ACCEPTANCE))
+        self.step_size = min(max(self.step_size * factor, 1e-6), 1.2)
         return point
 
     def _decide(self, point: Point, proposal: Point, beta: float, log_correction: Tensor) -> Point:
