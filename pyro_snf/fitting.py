@@ -54,7 +54,7 @@ def fit(
 
     bar = tqdm(desc="set-up", disable=not progress, unit="step")
     try:
-        with seeded(seed), torch.enable_grad():
+        with seeded(seed), torch.inference_mode(False), torch.enable_grad():
             guide.set_up(call.args, call.kwargs, bar.update)
             if not ours:
                 survey.refuse_other_density(guide.density.flat, call, guide.frames.loc[0])

@@ -4,7 +4,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pyro.optim import ClippedAdam
@@ -36,55 +36,45 @@ def train(
 ) -> Training:
     """Take ``steps`` steps or, given None, lower the rate at each plateau and stop at the second.
 
-    The parameters of the best window are kept, so a run that diverges loses nothing.
+    A window that diverges is undone, so a run never ends worse than it has been.
     """
     model, args, kwargs = guide.density.flat.call
-    optim = ClippedAdam({"lr": _LEARNING_RATE, "betas": (0.9, 0.99)})
-    svi = CompiledSVI(model, guide, optim, loss, expected_steps=steps or 0)
-    own = _model_params(guide)
-    params = [*guide.parameters(), *own.values()]
-    particles = getattr(loss, "num_particles", 1)
+    with torch.no_grad(), unvalidated():
+        own = guide.density.flat.run(guide.frames.loc[0]).params
+    rates = _Rates(list(own.values()))
+    svi = CompiledSVI(model, guide, rates.optim, loss, expected_steps=steps or 0)
+    progress = _Progress([*guide.parameters(), *own.values()])
 
     losses: list[float] = []
-    limit = _MAX_STEPS if steps is None else steps
-    best, best_error, kept = math.inf, 0.0, _snapshot(params)
-    rate, plateaus = _LEARNING_RATE, 0
+    limit, plateaus = _MAX_STEPS if steps is None else steps, 0
     while len(losses) < limit:
         window = []
         for _ in range(min(_WINDOW, limit - len(losses))):
             window.append(_step(svi, args, kwargs))
             report(window[-1])
         losses += window
-        mean, error = _mean_and_error(window)
-        noise = math.hypot(error, best_error)
-        sound = math.isfinite(mean) and all(param.isfinite().all() for param in params)
-        improved = sound and mean < best - max(noise, _TOLERANCE)
-        if sound and mean < best + 3 * best_error + _TOLERANCE:
-            kept = _snapshot(params)
-            best, best_error = min((best, best_error), (mean, error))
-        elif not sound or mean > best + 10 * best_error + 1:
-            _restore(params, kept, optim)
-            rate *= _DECAY
+        outcome = progress.judge(window)
+        rates.observe(diverged=outcome == "diverged")
         if steps is not None:
-            factor = 0.02 + 0.49 * (1 + math.cos(math.pi * len(losses) / steps))
-        else:
-            plateaus += not improved
-            factor = _DECAY**plateaus
+            rates.set(0.02 + 0.49 * (1 + math.cos(math.pi * len(losses) / steps)))
+            continue
+        plateaus += outcome != "improved" and not rates.travelling
+        rates.set(_DECAY**plateaus)
+        if plateaus == _PLATEAUS + bool(own):
+            break
+        if not own and outcome != "diverged":
             # Half the variance of a log weight is about what the ELBO has left to gain.
-            left = error**2 * _WINDOW * particles / 2
-            negligible = min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5)
-            if plateaus == _PLATEAUS + bool(own) or (sound and not own and left < negligible):
+            left = statistics.pvariance(window) * getattr(loss, "num_particles", 1) / 2
+            if left < min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5):
                 break
-        for optimizer in optim.optim_objs.values():
-            optimizer.param_groups[0]["lr"] = rate * factor
-        optim.pt_optim_args["lr"] = rate * factor
-    _restore(params, kept, optim)
+    progress.restore()
 
     problems = []
-    if own and (not math.isfinite(best) or (steps is None and len(losses) == limit)):
+    unfinished = len(losses) == limit if steps is None else rates.travelling
+    if own and (unfinished or math.isinf(progress.best)):
         problems.append(
-            f"The model's parameters ({', '.join(own)}) did not converge. Start them nearer "
-            "their optimum, or give them priors."
+            f"The model's parameters ({', '.join(own)}) did not converge. Take more steps, start "
+            "them nearer their optimum, or give them priors."
         )
     return Training(losses, problems)
 
@@ -99,23 +89,62 @@ def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fl
             return math.inf
 
 
-def _model_params(guide: AutoSNF) -> dict[str, Tensor]:
-    with torch.no_grad(), unvalidated():
-        return guide.density.flat.run(guide.frames.loc[0]).params
+class _Progress:
+    """The best window's loss so far, and the latest parameters that are no worse."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params, self.kept = params, _snapshot(params)
+        self.best, self.error = math.inf, 0.0
+
+    def judge(self, window: list[float]) -> Literal["improved", "level", "diverged"]:
+        mean = sum(window) / len(window)
+        sound = math.isfinite(mean) and all(param.isfinite().all() for param in self.params)
+        if not sound or mean > self.best + 10 * self.error + 1:
+            self.restore()
+            return "diverged"
+        error = statistics.pstdev(window) / math.sqrt(len(window))
+        improved = mean < self.best - max(math.hypot(error, self.error), _TOLERANCE)
+        if mean < self.best + 3 * self.error + _TOLERANCE:
+            self.kept = _snapshot(self.params)
+        self.best, self.error = min((self.best, self.error), (mean, error))
+        return "improved" if improved else "level"
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for param, value in zip(self.params, self.kept, strict=True):
+            param.copy_(value)
 
 
-def _mean_and_error(values: list[float]) -> tuple[float, float]:
-    if not all(map(math.isfinite, values)):
-        return math.inf, 0.0
-    return statistics.fmean(values), statistics.pstdev(values) / math.sqrt(len(values))
+class _Rates:
+    """The optimiser and its learning rates.
+
+    The model's ``own`` parameters are not whitened, so one that keeps its top speed for a whole
+    window has its rate doubled.
+    """
+
+    def __init__(self, own: list[Tensor]) -> None:
+        self.base = self.rate = _LEARNING_RATE
+        self.optim = ClippedAdam({"lr": self.rate, "betas": (0.9, 0.99)})
+        self.boosts, self.starts = dict.fromkeys(own, 1.0), _snapshot(own)
+
+    @property
+    def travelling(self) -> bool:
+        return any(boost > 1 for boost in self.boosts.values())
+
+    def observe(self, diverged: bool) -> None:
+        if diverged:
+            self.base *= _DECAY
+            self.optim.optim_objs.clear()  # their moments may hold NaN
+        for (param, boost), start in zip(self.boosts.items(), self.starts, strict=True):
+            speed = (param.detach() - start).square().mean().sqrt() / _WINDOW
+            self.boosts[param] = 2 * boost if speed > self.rate * boost / 2 else max(boost / 2, 1)
+        self.starts = _snapshot(list(self.boosts))
+
+    def set(self, factor: float) -> None:
+        self.optim.pt_optim_args["lr"] = self.rate = self.base * factor
+        for param, optimizer in self.optim.optim_objs.items():
+            optimizer.param_groups[0]["lr"] = self.rate * self.boosts.get(param, 1.0)
 
 
 def _snapshot(params: list[Tensor]) -> list[Tensor]:
     return [param.detach().clone() for param in params]
-
-
-@torch.no_grad()
-def _restore(params: list[Tensor], values: list[Tensor], optim: Any) -> None:
-    for param, value in zip(params, values, strict=True):
-        param.copy_(value)
-    optim.optim_objs.clear()  # their moments may hold NaN

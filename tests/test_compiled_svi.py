@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -158,7 +159,7 @@ class Settings:
     "kind",
     [
         *("global", "closure", "attribute", "slot", "class", "dict", "list", "numpy", "rebound"),
-        *("in place", "item", "tolist", "mask", "branch", "store"),
+        *("in place", "item", "tolist", "mask", "branch", "store", "key", "table"),
     ],
 )
 def test_hidden_state_changes(kind):
@@ -167,7 +168,10 @@ def test_hidden_state_changes(kind):
         SHIFT = Settings.shift = shift = 0.0
         box, slotted, array = SimpleNamespace(shift=0.0), Slotted(), np.zeros(2)
         table, items, rebound, held = {"shift": 0.0}, [0.0], torch.zeros(()), torch.zeros(2)
+        keyed, frame = {"old": 1.0}, pandas.DataFrame({"shift": [0.0]})
         read = {
+            "key": lambda: keyed.get("new", 0.0),
+            "table": lambda: torch.tensor(frame["shift"].values)[0],
             "global": lambda: SHIFT,
             "closure": lambda: shift,
             "attribute": lambda: box.shift,
@@ -191,8 +195,10 @@ def test_hidden_state_changes(kind):
         svi = engine(model, mean_field(model), adam(), Trace_ELBO())
         losses = [svi.step() for _ in range(4)]
         assert getattr(svi, "path", "graph") == "graph"
-        SHIFT = Settings.shift = shift = box.shift = slotted.shift = table["shift"] = array[0] = 3.0
+        SHIFT = Settings.shift = shift = box.shift = slotted.shift = 3.0
+        table["shift"] = array[0] = 3.0
         items.append(3.0)
+        keyed["new"], frame.loc[0, "shift"] = keyed.pop("old"), 3.0
         rebound = torch.tensor(3.0)
         held += 3
         pyro.get_param_store()["shift"] = torch.tensor(3.0)
@@ -201,7 +207,9 @@ def test_hidden_state_changes(kind):
     compare(script)
 
 
-@pytest.mark.parametrize("kind", ["branch", "counter", "iterator", "numpy", "python", "number"])
+@pytest.mark.parametrize(
+    "kind", ["branch", "counter", "iterator", "numpy", "python", "import", "number"]
+)
 def test_uncapturable_models_are_right_and_explained_once(kind):
     def script(engine):
         count, stream = 0, iter(range(1000))
@@ -211,7 +219,13 @@ def test_uncapturable_models_are_right_and_explained_once(kind):
             count += 1
             return count / 10
 
+        def imported(*_):
+            import random as local
+
+            return local.random()
+
         read = {
+            "import": imported,
             "branch": lambda z, _: 1.0 if z > pyro.param("loc") else 2.0,
             "counter": counter,
             "iterator": lambda *_: next(stream) / 10,
@@ -263,6 +277,38 @@ def test_subsampling_modules_and_discrete_sites():
         return svi, losses + [svi.step() for _ in range(8)]
 
     compare(script)
+
+
+def test_a_failed_check_undoes_the_graphs_writes():
+    def script(engine):
+        norm, k, x = torch.nn.BatchNorm1d(1), torch.zeros(()), torch.randn(4, 1)
+
+        def model():
+            pyro.sample("z", dist.Normal(pyro.module("norm", norm)(x)[0, 0] + k.item(), 1.0))
+
+        svi, losses = engine(model, mean_field(model), adam(), Trace_ELBO()), []
+        for step in range(12):
+            k += step == 4
+            losses.append(svi.step())
+        return svi, (losses, norm.state_dict())
+
+    compare(script)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_snf.SlowPathWarning")
+def test_an_operation_that_cannot_be_replayed():
+    losses = []
+    for engine in (SVI, CompiledSVI):
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        lstm, x = torch.nn.LSTM(2, 3).float(), torch.randn(4, 1, 2).float()
+
+        def model(lstm=lstm, x=x):
+            pyro.sample("z", dist.Normal(pyro.module("lstm", lstm)(x)[0].sum(), 1.0))
+
+        svi = engine(model, mean_field(model), adam(), Trace_ELBO())
+        losses.append([svi.step() for _ in range(6)])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
 
 
 def test_validation_still_raises_and_changes_nothing():

@@ -1,12 +1,14 @@
 """``fit`` on models with known answers."""
 
 import math
+import pickle
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro.distributions import constraints
+from pyro.distributions.transforms import AffineTransform
 from pyro.infer.autoguide import AutoNormal
 
 import pyro_snf as snf
@@ -134,6 +136,40 @@ def test_distant_improper_and_masked_priors():
     draws = fit(model, log_evidence=-1.516).sample(4000)
     for name, mean in [("far", 1000.5), ("free", -5e4), ("masked", 30.0)]:
         assert_mean(draws[name], mean)
+
+
+def test_supports_that_torch_overstates():
+    def model():
+        scaled = dist.TransformedDistribution(dist.Beta(1.0, 1.0), AffineTransform(0.0, 2.0))
+        pyro.sample("y", dist.Normal(pyro.sample("z", scaled), 1.0), obs=torch.tensor(2.0))
+        onset = pyro.sample("onset", dist.Uniform(0.0, 2.0))
+        delayed = dist.TransformedDistribution(dist.Exponential(1.0), AffineTransform(onset, 1.0))
+        pyro.sample("time", delayed, obs=torch.tensor(1.0))
+        pyro.sample("angle", dist.VonMises(torch.tensor(3.0), 0.5))
+
+    log_z, z = quadrature(lambda z: dist.Normal(z, 1.0).log_prob(z * 0 + 2) - math.log(2), 0, 2)
+    log_onset, onset = quadrature(lambda onset: onset - 1 - math.log(2), 0, 1)
+    draws = fit(model, log_evidence=log_z + log_onset).sample(4000)
+    assert_mean(draws["z"], z)
+    assert_mean(draws["onset"], onset)
+    assert draws["angle"].abs().max() <= math.pi
+
+
+def test_a_distant_model_parameter_is_reached():
+    def model():
+        gaussian(Y)
+        far = pyro.param("far", torch.tensor(0.0))
+        pyro.sample("x", dist.Normal(far, 100.0), obs=torch.tensor(100.0))
+
+    fit(model)
+    assert pyro.param("far").item() == pytest.approx(100, abs=2)
+
+
+def test_inference_mode_and_pickling():
+    with torch.inference_mode():
+        result = fit(gaussian, Y, steps=2)
+        draws = result.sample(5, seed=0)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(result)).sample(5, seed=0), draws)
 
 
 def test_missing_data():
@@ -265,6 +301,14 @@ def test_data_outside_the_support_name_the_site():
         pyro.sample("flips", dist.Bernoulli(logits=z), obs=torch.tensor([1.0, 2.0]))
 
     with pytest.raises(ValueError, match="'flips'"):
+        fit(model)
+
+
+def test_a_probability_above_one_is_an_error():
+    def model():
+        pyro.sample("y", dist.Bernoulli(pyro.sample("p", dist.Normal(0.5, 0.3))), obs=Y[0])
+
+    with pytest.raises(ValueError, match="probs"):
         fit(model)
 
 

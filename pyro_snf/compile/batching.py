@@ -1,6 +1,7 @@
 """Running code that was written for one particle on many, with ``torch.vmap``."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,7 +41,9 @@ def vectorize(
         with _PerRow(row, buffers):
             return fn(row)
 
-    return torch.vmap(on_row, randomness="different" if random else "error")(x)
+    with warnings.catch_warnings():  # vmap's notes on its own internals
+        warnings.filterwarnings("ignore", "There is a performance drop|An output with one or more")
+        return torch.vmap(on_row, randomness="different" if random else "error")(x)
 
 
 def calling_module() -> str:
@@ -79,7 +82,7 @@ class _PerRow(TorchFunctionMode):
             self.buffers
             and func in _BUFFERS
             and result.is_floating_point()
-            and not calling_module().startswith(("torch.", "pyro.", "pyro_snf."))
+            and not calling_module().startswith(("torch.", "pyro.infer.", "pyro_snf."))
         ):
             return result + self.row.new_zeros((), dtype=result.dtype)
         return result
@@ -102,3 +105,9 @@ def unvalidated() -> Iterator[None]:
 
 def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def unconstrained(msg: dict[str, Any]) -> Tensor:
+    """The leaf tensor behind a param site."""
+    value = getattr(msg["value"], "_pyro_unconstrained_param", msg["value"])
+    return value if value.is_leaf else value.unconstrained()

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from pyro_snf.compile.batching import first_line
 from pyro_snf.compile.native import compile_natively, tune_for_compiler
-from pyro_snf.compile.record import CaptureError, Recording
+from pyro_snf.compile.record import CaptureError, Recording, is_random
 from pyro_snf.compile.simplify import simplify, tune_for_python, work
 
 aten = torch.ops.aten
-_LAYOUT = attrgetter("shape", "dtype", "requires_grad")
+_LAYOUT = attrgetter("shape", "dtype", "requires_grad", "_backward_hooks")
 
 
 class Graph:
@@ -37,6 +38,9 @@ class Graph:
         self._template = [None if isinstance(x, fx.Node) else x for x in recording.outputs]
         self._slots = [i for i, x in enumerate(recording.outputs) if isinstance(x, fx.Node)]
         self._checked = [where for _, where in recording.checks]
+        self._written = [t for node, t in externals.items() if node in recording.mutated]
+        self._random = any(is_random(node.target) for node in recording.graph.nodes)
+        self._proven = False
         _close(recording)
         (tune_for_compiler if native else tune_for_python)(recording)
         held = {**recording.externals, **recording.constants}
@@ -57,18 +61,37 @@ class Graph:
         return self._tensor_state() == self._state
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Any]:
-        """Raises CaptureError, with the random state restored, if a check fails."""
-        random_state = torch.get_rng_state() if self._checked else None
+        """Raises CaptureError, having undone its effects, if the graph cannot serve this call."""
+        random_state = torch.get_rng_state() if self._random else None
         with torch.set_grad_enabled(False):
-            values = self._run(*inputs, *self._held)
-        if random_state is not None and not all(passed := values[-1].tolist()):
-            torch.set_rng_state(random_state)
-            where = self._checked[passed.index(False)]
-            raise CaptureError(f"{where} reads the value of a tensor that changes")
+            at_risk = self._written if self._checked or not self._proven else ()
+            backups = [tensor.clone() for tensor in at_risk]
+            try:
+                values = self._checked_run(inputs)
+            except CaptureError:
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                for tensor, backup in zip(at_risk, backups, strict=True):
+                    tensor.copy_(backup)
+                raise
+        self._proven = True
         result = list(self._template)
         for slot, value in zip(self._slots, values, strict=False):
             result[slot] = value
         return result
+
+    def _checked_run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        try:
+            values = self._run(*inputs, *self._held)
+        except (IndexError, RuntimeError) as error:
+            if isinstance(error, torch.linalg.LinAlgError) and not self._checked:
+                raise
+            # If the fault is the user's, their own code will raise it in its usual form.
+            raise CaptureError(f"its graph fails with {first_line(error)}") from error
+        if self._checked and not all(passed := values[-1].tolist()):
+            where = self._checked[passed.index(False)]
+            raise CaptureError(f"{where} reads the value of a tensor that changes")
+        return values
 
 
 def _close(recording: Recording) -> None:

@@ -126,7 +126,8 @@ def compile_natively(module: fx.GraphModule, examples: list[Tensor]) -> Callable
         }
     loaded = len(PyCodeCache.modules)
     with torch.no_grad(), torch.random.fork_rng(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=FutureWarning, module="torch")
+        for category in (DeprecationWarning, FutureWarning):  # the compiler's, about itself
+            warnings.filterwarnings("ignore", category=category, module="torch")
         run = torch._inductor.compile(module, [t.detach() for t in examples], options)
     generated = PyCodeCache.modules[loaded:]
     if small and len(generated) == 1:

@@ -28,9 +28,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 aten = torch.ops.aten
-LIBRARIES = frozenset(
-    {"numpy", "opt_einsum", "pyro", "pyro_snf", "torch", *sys.stdlib_module_names}
-)
+LIBRARIES = {"numpy", "opt_einsum", "pandas", "pyro", "pyro_snf", "scipy", "torch", "xarray"}
+LIBRARIES |= sys.stdlib_module_names
 
 
 class CaptureError(Exception):
@@ -125,6 +124,8 @@ class Recorder(TorchDispatchMode):
         node = self.recording.graph.call_function(op, node_args, node_kwargs)
         root = None
         schema = getattr(op, "_schema", None)
+        if op is aten.native_batch_norm.default and args[5]:  # its schema hides its writes
+            schema = aten._native_batch_norm_legit.default._schema
         if schema is not None and schema.is_mutable:
             given = dict(zip((a.name for a in schema.arguments), node_args, strict=False))
             given.update(node_kwargs)

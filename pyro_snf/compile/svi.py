@@ -16,7 +16,7 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_snf.compile.batching import calling_module, first_line, vectorize
+from pyro_snf.compile.batching import calling_module, first_line, unconstrained, vectorize
 from pyro_snf.compile.captured import Captured, SlowPathWarning
 from pyro_snf.compile.optim import Update
 from pyro_snf.compile.record import active_recorder
@@ -137,9 +137,7 @@ class _Outputs(Messenger):
         self.container: type | None = None
 
     def _pyro_post_param(self, msg: dict[str, Any]) -> None:
-        value = msg["value"]
-        param = getattr(value, "_pyro_unconstrained_param", None)
-        param = value.unconstrained() if param is None else param
+        param = unconstrained(msg)
         if param not in self.old_grads:
             self.old_grads[param], param.grad = param.grad, None
             self.params.append(param)

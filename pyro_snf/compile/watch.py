@@ -5,11 +5,13 @@ that the function can reach (closures, the globals and attributes that its code 
 containers, arrays) and remembers what each slot held.
 """
 
+import dis
 import functools
 import random
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import is_
 from types import (
@@ -63,7 +65,7 @@ class Watch:
         self._slots: list[_Slot] = []
         self._contents: list[_Contents] = []
         self._cells: list[tuple[str, Any, Any]] = []
-        self._arrays: list[tuple[str, np.ndarray, bytes]] = []
+        self._data: list[tuple[str, Callable[..., bool]]] = []
         self._names = {"__call__", "forward", "__getitem__", "__getattr__"}
         self._seen: dict[int, Any] = {}
         self._lookups: list[tuple[Mapping[str, Any], set[str], bool]] = []
@@ -79,6 +81,9 @@ class Watch:
                     if key not in done and (key in self._names or not key.startswith("__")):
                         done.add(key)
                         self._slot(holder, key, ours=False, recorded=recorded)
+        if "get_param_store" in self._names:
+            stored = pyro.get_param_store().keys()
+            self._contents.append(_Contents("the parameter store", stored, list(stored), False))
         self._pack()
 
     def settle(self) -> None:
@@ -108,8 +113,8 @@ class Watch:
         for name, cell, value in self._cells:
             if not _same(cell.cell_contents, value):
                 return name
-        for name, array, data in self._arrays:
-            if array.tobytes() != data:
+        for name, is_unchanged in self._data:
+            if not is_unchanged():
                 return name
         return None
 
@@ -138,11 +143,16 @@ class Watch:
         if isinstance(value, _GENERATORS) or value is time:
             raise CaptureError(f"{name!r} gives a new value at each call, outside of torch")
         if isinstance(value, np.ndarray):
-            self._arrays.append((name, value, value.tobytes()))
+            data = value.tobytes()
+            self._data.append((name, lambda: value.tobytes() == data))
+        elif _is_library(type(value).__module__) and hasattr(type(value), "equals"):  # a table
+            self._data.append((name, functools.partial(value.equals, value.copy())))
         elif isinstance(value, dict | list | set | deque | tuple | frozenset):
             live = value.values() if isinstance(value, dict) else value
             if not isinstance(value, tuple | frozenset):
                 self._contents.append(_Contents(name, live, list(live), ours))
+            if isinstance(value, dict) and not ours and name not in _MODULE_STATE:
+                self._contents.append(_Contents(name, value.keys(), list(value), ours))
             self._queue.extend((item, name, ours) for item in live if not isinstance(item, PLAIN))
         elif isinstance(value, FunctionType):
             self._visit_function(value)
@@ -166,8 +176,9 @@ class Watch:
             self._cells.append((name, cell, value))
             self._queue.append((value, name, library))
         if not library:
-            names = set(_names(code))
+            names = {name for part in _nested(code) for name in part.co_names}
             self._names |= names
+            self._queue.extend((sys.modules.get(name), name, False) for name in _imports(code))
             for name in names & function.__globals__.keys():
                 self._slot(function.__globals__, name, ours=False)
             self._queue.append(((function.__defaults__, function.__kwdefaults__), "default", False))
@@ -223,11 +234,17 @@ def _wrapped(value: Any) -> tuple[Any, ...]:
     return ()
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)
+
+
+def _imports(code: CodeType) -> Iterator[str]:
+    for instruction in chain.from_iterable(map(dis.get_instructions, _nested(code))):
+        if instruction.opname == "IMPORT_NAME":
+            yield instruction.argval
 
 
 def _is_library(module: str | None) -> bool:

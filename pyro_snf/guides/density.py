@@ -162,11 +162,13 @@ class _RowWise:
     def __call__(self, u: Tensor) -> Any:
         return _Apply.apply(self, u)
 
+    @torch.inference_mode(False)
     def in_chunks(self, captured: Captured, u: Tensor, *rest: Tensor) -> Tensors:
         batch_shape = u.shape[:-1]
         rows = [
             x.detach().reshape(-1, *x.shape[len(batch_shape) :]).contiguous() for x in (u, *rest)
         ]
+        rows = [x.clone() if x.is_inference() else x for x in rows]
         run = captured if self.density.batched else captured.fn
         chunks = zip(*(x.split(self.density.chunk) for x in rows), strict=True)
         results = zip(*(self._rescued(run, *chunk) for chunk in chunks), strict=True)

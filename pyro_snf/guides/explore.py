@@ -52,7 +52,6 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
     start, x = _start(density, particles)
     mover = Mover(start)
     point, log_mass = anneal(Bridge(density, start), x, mover, tick=tick)
-    survey.validate(flat, point.x[0])
 
     # Tempering cannot travel further than the start reaches, nor enter the neck of a funnel.
     bridge, counts = Bridge(density), torch.ones(particles, device=flat.device)
@@ -73,6 +72,7 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
         if quiet == _QUIET_ROUNDS * (1 if mover.mixture.size == 1 else 3):
             break
     _refuse_runaway(density, density.values(point.x)[0].abs() / _OVERFLOW, free=False)
+    survey.validate(density, point.x[:512])
     mover.refit(point, 1.0, counts, extrapolate=False)
     proposer = HeavyTailed(mover.mixture)
     x = proposer.sample(particles)

@@ -16,6 +16,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_snf.annealing import finite
+from pyro_snf.compile.batching import unconstrained
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.guides import sites
 from pyro_snf.guides.centring import Centring
@@ -159,8 +160,8 @@ class Run(Messenger):
         for msg in self.messages.values():
             if not sites.is_deterministic(msg):
                 total = total + sites.log_prob(msg).sum()
-            if sites.is_data(msg) and sites.has_moving_support(msg):
-                total = total + sites.log_in_support(msg)
+            if isinstance(log_in_support := sites.log_in_support(msg), Tensor):
+                total = total + log_in_support
         return total
 
     def _pyro_sample(self, msg: Message) -> None:
@@ -200,7 +201,7 @@ class Run(Messenger):
         return free, log_stretch
 
     def _pyro_post_param(self, msg: Message) -> None:
-        self.params[msg["name"]] = msg["value"].unconstrained()
+        self.params[msg["name"]] = unconstrained(msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
         if not site_is_subsample(msg):

@@ -9,7 +9,14 @@ from pyro.distributions.torch_distribution import MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Independent, Transform, biject_to, constraints
+from torch.distributions import (
+    ComposeTransform,
+    Independent,
+    Transform,
+    TransformedDistribution,
+    biject_to,
+    constraints,
+)
 
 Message = dict[str, Any]
 
@@ -22,6 +29,7 @@ _LOCATION_SCALE = (
     torch.distributions.StudentT,
     dist.Logistic,
 )
+_PERIODIC = (torch.distributions.VonMises, dist.SineBivariateVonMises, dist.SineSkewed)
 
 
 def is_latent(msg: Message) -> bool:
@@ -55,9 +63,9 @@ def to_support(msg: Message) -> Transform:
             f"The latent site {name!r} is a Delta, which has no density. Use pyro.deterministic."
         )
     try:
-        support = _unmixed(fn.support)
+        support, onward = _true_support(fn)
         if not support.is_discrete:
-            return biject_to(support)
+            return ComposeTransform([biject_to(_unmixed(support)), *onward])
     except (AttributeError, NotImplementedError) as error:
         raise NotImplementedError(
             f"No bijection is known from the reals to the support of the latent site {name!r}, a "
@@ -82,26 +90,60 @@ def log_prob(msg: Message) -> Tensor:
     return scale_and_mask(result, msg["scale"], msg["mask"])
 
 
-def has_moving_support(msg: Message) -> bool:
-    """Whether a bound of the site's support is a tensor, which a latent may then set."""
+def log_in_support(msg: Message) -> Tensor | float:
+    """-inf if a latent has moved the support away from the site's data; else 0.
+
+    An unvalidated ``log_prob`` gives an arbitrary number there.
+    """
+    mask = _mask(msg)
+    if mask is False or not is_data(msg):
+        return 0.0
     try:
-        support = msg["fn"].support
+        support, onward = _true_support(msg["fn"])
     except (AttributeError, NotImplementedError):
-        return False
+        return 0.0
+    if not onward and not _has_tensor_bound(support):
+        return 0.0
+    inside = support.check(ComposeTransform(onward).inv(msg["value"]))
+    if isinstance(mask, Tensor):
+        within_event = msg["fn"].event_dim - support.event_dim
+        inside = inside | ~mask.reshape(mask.shape + (1,) * within_event)
+    return torch.where(inside.all(), 0.0, -math.inf)
+
+
+def _true_support(fn: Any) -> tuple[constraints.Constraint, list[Transform]]:
+    """A constraint, and the transforms that take it to the values that ``fn`` can have."""
+    core = _core(fn)
+    if isinstance(core, _PERIODIC):  # these claim the whole line, and repeat on it
+        return constraints.interval(-math.pi, math.pi), []
+    # Unless a subclass knows better, a transformed one claims all that its last transform can give.
+    if getattr(type(core), "support", None) is TransformedDistribution.support and all(
+        t.bijective for t in core.transforms
+    ):
+        support, onward = _true_support(core.base_dist)
+        if onward or not _is_real(support):
+            return support, [*onward, *core.transforms]
+    return fn.support, []
+
+
+def _is_real(support: Any) -> bool:
+    return _innermost(support) is constraints.real
+
+
+def is_unbounded(msg: Message) -> bool:
+    """Whether a latent site's free coordinates are on the scale of its values."""
+    return _is_real(_true_support(msg["fn"])[0])
+
+
+def _has_tensor_bound(support: Any) -> bool:
+    bounds = getattr(_innermost(support), "__dict__", {})
+    return any(isinstance(bound, Tensor) for bound in bounds.values())
+
+
+def _innermost(support: Any) -> Any:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
-    return support is not None and any(isinstance(x, Tensor) for x in vars(support).values())
-
-
-def log_in_support(msg: Message) -> Tensor | float:
-    """-inf if data lie outside the support, where an unvalidated log_prob is arbitrary; else 0."""
-    mask = _mask(msg)
-    if mask is False:
-        return 0.0
-    inside = msg["fn"].support.check(msg["value"])
-    if isinstance(mask, Tensor):
-        inside = inside | ~mask
-    return torch.where(inside.all(), 0.0, -math.inf)
+    return support
 
 
 def _mask(msg: Message) -> Tensor | bool | None:
@@ -128,7 +170,7 @@ def _unmixed(support: constraints.Constraint) -> constraints.Constraint:
         inner = _unmixed(support.base_constraint)
         return constraints.independent(inner, support.reinterpreted_batch_ndims)
     if isinstance(support, constraints.MixtureSameFamilyConstraint):
-        if any(isinstance(bound, Tensor) for bound in vars(support.base_constraint).values()):
+        if _has_tensor_bound(support):
             raise NotImplementedError("the components differ in support")
         return _unmixed(support.base_constraint)
     return support

@@ -1,6 +1,7 @@
 """First runs of a model: its latent sites, their priors' reach, and what we must refuse."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 
@@ -11,8 +12,9 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch import Tensor
 
-from pyro_snf.compile.batching import unvalidated
+from pyro_snf.compile.batching import unvalidated, vectorize
 from pyro_snf.guides import sites
+from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call, Done, FlatModel, Latent, StructureError
 from pyro_snf.guides.sites import Message
 from pyro_snf.smc.mixture import Mixture
@@ -40,7 +42,7 @@ class _PriorDraw(Messenger):
             return
         transform = sites.to_support(msg)
         shape = transform.inverse_shape(msg["fn"].shape())
-        free, real = None, _is_real(msg)
+        free, real = None, sites.is_unbounded(msg)
         if sites.has_prior(msg):
             try:
                 free = transform.inv(msg["fn"].sample()).detach()
@@ -140,11 +142,6 @@ def _refuse_subsampling(msg: Message) -> None:
             )
 
 
-def _is_real(msg: Message) -> bool:
-    probe = torch.zeros(sites.to_support(msg).inverse_shape(msg["fn"].shape()))
-    return sites.to_support(msg)(probe) is probe
-
-
 def _is_padded(msg: Message, total: Tensor | int) -> bool:
     mask = msg["mask"]
     if not isinstance(mask, Tensor) or not isinstance(total, Tensor) or not total.requires_grad:
@@ -165,7 +162,7 @@ def wide_start(flat: FlatModel) -> Mixture:
                 continue
             if draw.free.keys() == flat.latents.keys():
                 rows.append(torch.cat([x.detach().reshape(-1) for x in draw.free.values()]))
-                real = [_is_real(draw.messages[name]) for name in flat.latents]
+                real = [sites.is_unbounded(draw.messages[name]) for name in flat.latents]
     if len(rows) < _PRIOR_DRAWS // 4:
         loc, scale = torch.zeros(flat.dim), torch.full((flat.dim,), 2.0)
     else:
@@ -180,12 +177,22 @@ def wide_start(flat: FlatModel) -> Mixture:
     )
 
 
-def validate(flat: FlatModel, u: Tensor) -> None:
-    """Run the model at ``u`` under the user's own validation, whose errors name the site."""
-    trace = poutine.Trace()
-    for name, msg in flat.run(u).messages.items():
-        trace.add_node(name, **msg)
-    trace.compute_log_prob()
+def validate(density: Density, u: Tensor) -> None:
+    """Run the model at each row under the user's own validation, whose errors name the site.
+
+    The density itself is unvalidated, and takes a probability of 1.3 for a number like any other.
+    """
+    flat = density.flat
+    for chunk in u.split(density.chunk):
+        if density.batched:
+            with suppress(ValueError, RuntimeError):
+                vectorize(flat.log_density, chunk, buffers=density.buffers)
+                continue
+        for row in chunk:
+            trace = poutine.Trace()
+            for name, msg in flat.run(row).messages.items():
+                trace.add_node(name, **msg)
+            trace.compute_log_prob()
 
 
 def explain_failure(flat: FlatModel, u: Tensor) -> ValueError:
@@ -194,9 +201,7 @@ def explain_failure(flat: FlatModel, u: Tensor) -> ValueError:
     with unvalidated(), torch.enable_grad():
         messages = flat.run(u).messages
         for name, msg in messages.items():
-            log_prob = sites.log_prob(msg).sum()
-            if sites.is_data(msg) and sites.has_moving_support(msg):
-                log_prob = log_prob + sites.log_in_support(msg)
+            log_prob = sites.log_prob(msg).sum() + sites.log_in_support(msg)
             if not log_prob.isfinite():
                 fault = f"a log density of {log_prob.item()}"
             elif log_prob.requires_grad and not _has_finite_gradient(log_prob, u):

@@ -105,7 +105,7 @@ class Corrector:
                 break
             draws = self._from_tempering(n)
         self.least_rounds = draws.rounds if draws.shift else max(self.least_rounds // 3, 2)
-        self.tick = lambda: None
+        self.tick = _silent
         return self, weights, self._bridged(draws)
 
     @torch.no_grad()
@@ -197,6 +197,10 @@ class Corrector:
             if rounds >= self.least_rounds and remembered.max() < memory_limit(len(before)):
                 break
         return point, rounds, remembered
+
+
+def _silent() -> None:
+    pass
 
 
 def _around(guide: AutoSNF, frames: Mixture) -> Mixture:

@@ -1,6 +1,5 @@
 """Flat draws as named sites, and as ArviZ data."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -75,9 +74,7 @@ def _collect(
 
     def on_chunk(chunk: Tensor) -> tuple[Tensor, ...]:
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                return density.map(on_row, chunk, random)
+            return density.map(on_row, chunk, random)
         except RuntimeError:  # some samplers cannot run under vmap
             return density.map(on_row, chunk, loop=True)
 
