@@ -19,8 +19,8 @@ from pyro_snf.guides.flat import FlatModel, StructureError
 Tensors = tuple[Tensor, ...]
 
 _MAX_CHUNK = 4096
-#: Elements in a chunk's widest tensor, so that it stays in cache, and in all of its tensors.
-_WIDEST, _TOTAL = 1 << 18, 1 << 25
+#: Elements in a chunk's average tensor, so that it stays in cache, and in all of its tensors.
+_AVERAGE, _TOTAL = 1 << 17, 1 << 25
 #: Scores are bounded so that sums of their squares stay finite in float32.
 _MAX_SCORE = 1e17
 
@@ -96,7 +96,7 @@ class Density:
                 "or a site hidden by poutine.block), so its density is not a fixed function. Make "
                 "them pyro.sample sites, or turn them off."
             )
-        chunk = min(_WIDEST / size.widest, _TOTAL / size.total, _MAX_CHUNK)
+        chunk = min(_AVERAGE * size.count / size.total, _TOTAL / size.total, _MAX_CHUNK)
         self.batched = True
         for self.buffers in (False, True):
             try:
@@ -120,16 +120,16 @@ class Density:
 
 
 class _Size(TorchFunctionMode):
-    """Counts the elements that depend on the particle."""
+    """Counts the tensors, and their elements, that depend on the particle."""
 
-    widest = total = 1
+    count = total = 1
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.grad_fn is not None and not result._is_view():
-            self.widest = max(self.widest, result.numel())
+            self.count += 1
             self.total += result.numel()
         return result
 

@@ -72,6 +72,8 @@ class Corrector:
     start: Mixture | None = None
     moves_per_stage: int = 1
     least_rounds: int = 2
+    #: How often to repeat those rounds while the particles' law keeps changing.
+    attempts: int = _MAX_ATTEMPTS
 
     @classmethod
     @torch.no_grad()
@@ -104,8 +106,10 @@ class Corrector:
             else:
                 break
             draws = self._from_tempering(n)
-        self.least_rounds = draws.rounds if draws.shift else max(self.least_rounds // 3, 2)
-        self.tick = _silent
+        # Later draws need the moves that changed something, and not those that only checked.
+        needed = max(draws.rounds - self.least_rounds, self.least_rounds)
+        self.least_rounds = needed if draws.shift else max(self.least_rounds // 3, 2)
+        self.tick, self.attempts = _silent, 1
         return self, weights, self._bridged(draws)
 
     @torch.no_grad()
@@ -172,7 +176,7 @@ class Corrector:
         """Move the particles until their law stops changing."""
         first = reference = Reference(point.x, size)
         total = 0
-        for _ in range(_MAX_ATTEMPTS):
+        for _ in range(self.attempts):
             point, rounds, remembered = self._forget(point)
             total += rounds
             drifting = reference.drifted(point.x)
