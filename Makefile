@@ -18,6 +18,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compiled_step
+	$(BIN)/python -m benchmarks.stock_svi
 	$(BIN)/python -m benchmarks.reference
 
 $(READY): setup.cfg pyproject.toml constraints.txt

@@ -14,7 +14,8 @@ from pyro_snf.compile.batching import unvalidated
 from pyro_snf.compile.svi import CompiledSVI
 from pyro_snf.guides.auto import AutoSNF
 
-_WINDOW = 25
+#: Steps in a window; fewer if they take longer than some seconds.
+_WINDOW, _SHORT_WINDOW, _WINDOW_SECONDS = 25, 10, 2.0
 _MAX_STEPS = 5000
 #: One rate suits every model, because the guide's parameters are in whitened units.
 _LEARNING_RATE = 0.02
@@ -52,9 +53,11 @@ def train(
         for _ in range(min(_WINDOW, limit - len(losses))):
             window.append(_step(svi, args, kwargs))
             report(window[-1])
+            if len(window) >= _SHORT_WINDOW and len(window) * svi.graph_seconds > _WINDOW_SECONDS:
+                break
         losses += window
         outcome = progress.judge(window)
-        rates.observe(diverged=outcome == "diverged")
+        rates.observe(len(window), diverged=outcome == "diverged")
         if steps is not None:
             rates.set(0.02 + 0.49 * (1 + math.cos(math.pi * len(losses) / steps)))
             continue
@@ -131,12 +134,12 @@ class _Rates:
     def travelling(self) -> bool:
         return any(boost > 1 for boost in self.boosts.values())
 
-    def observe(self, diverged: bool) -> None:
+    def observe(self, steps: int, diverged: bool) -> None:
         if diverged:
             self.base *= _DECAY
             self.optim.optim_objs.clear()  # their moments may hold NaN
         for (param, boost), start in zip(self.boosts.items(), self.starts, strict=True):
-            speed = (param.detach() - start).square().mean().sqrt() / _WINDOW
+            speed = (param.detach() - start).square().mean().sqrt() / steps
             self.boosts[param] = 2 * boost if speed > self.rate * boost / 2 else max(boost / 2, 1)
         self.starts = _snapshot(list(self.boosts))
 
