@@ -129,6 +129,20 @@ def test_gradient_through_the_chain_matches_finite_differences(double):
         )
 
 
+def test_a_long_run_compiles_the_density_and_gives_the_same(double):
+    runs = []
+    for expected_calls in (0, math.inf):
+        pyro.set_rng_seed(0)
+        guide = AutoSNF(schools)
+        guide(*schools_data())
+        density = guide.density.value_and_score
+        density.forward.expected_calls = density.backward.expected_calls = expected_calls
+        svi = SVI(schools, guide, Adam({"lr": 0.01}), Trace_ELBO())
+        runs.append([svi.step(*schools_data()) for _ in range(10)])
+    assert density.forward.path == density.backward.path == "native"
+    assert runs[1] == pytest.approx(runs[0], rel=1e-8)
+
+
 def test_objectives_that_would_be_wrong_raise():
     guide = trained(gaussian, Y)
     with pytest.raises(NotImplementedError, match="ReweightedWakeSleep"):

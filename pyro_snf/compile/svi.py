@@ -37,7 +37,7 @@ class CompiledSVI(SVI):
     noise together and not in turn: the same law as ``SVI``, but other numbers for one seed.
 
     :param expected_steps: about how many steps will be taken. The graph is compiled, which takes
-        15 s or more, after ten steps if that many will pay for it, and otherwise once it has.
+        10 s or more, after ten steps if that many will pay for it, and otherwise once it has.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class CompiledSVI(SVI):
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self._objective = loss
-        self._batches = type(loss) in _MEANS
+        self._batches, self._has_batched = type(loss) in _MEANS, False
         self._update = Update(optim)
         self._gradients = Captured(
             self._loss_and_gradients,
@@ -95,17 +95,16 @@ class CompiledSVI(SVI):
                 with torch.no_grad():
                     single.loss(self.model, self.guide, *args, **kwargs)
             try:
-                return _differentiate(lambda: self._batched(single, args, kwargs))
+                result = _differentiate(lambda: self._batched(single, args, kwargs))
             except Exception as error:
                 # If the fault is the user's, the plain loss raises it here in its usual form.
                 result = self._unbatched(args, kwargs)
-                self._batches = False
-                warnings.warn(
-                    f"The particles run one by one, as vmap cannot batch them: {first_line(error)}",
-                    SlowPathWarning,
-                    stacklevel=2,
-                )
-                return result
+                if not self._has_batched:  # otherwise one wild draw was to blame
+                    self._batches = False
+                    reason = f"vmap cannot batch them: {first_line(error)}"
+                    warnings.warn(f"The particles run one by one, as {reason}", SlowPathWarning, 2)
+            self._has_batched = self._batches
+            return result
         return self._unbatched(args, kwargs)
 
     def _unbatched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
