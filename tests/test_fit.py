@@ -155,10 +155,11 @@ def test_supports_that_torch_overstates():
     assert draws["angle"].abs().max() <= math.pi
 
 
-def test_a_distant_model_parameter_is_reached():
+@pytest.mark.parametrize("constraint", [constraints.real, constraints.softplus_positive])
+def test_a_distant_model_parameter_is_reached(constraint):
     def model():
         gaussian(Y)
-        far = pyro.param("far", torch.tensor(0.0))
+        far = pyro.param("far", torch.tensor(1.0), constraint=constraint)
         pyro.sample("x", dist.Normal(far, 100.0), obs=torch.tensor(100.0))
 
     fit(model)

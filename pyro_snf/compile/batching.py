@@ -110,4 +110,4 @@ def first_line(error: Exception) -> str:
 def unconstrained(msg: dict[str, Any]) -> Tensor:
     """The leaf tensor behind a param site."""
     value = getattr(msg["value"], "_pyro_unconstrained_param", msg["value"])
-    return value if value.is_leaf else value.unconstrained()
+    return value.unconstrained() if hasattr(value, "unconstrained") else value
