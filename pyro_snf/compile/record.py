@@ -199,6 +199,10 @@ class Recorder(TorchDispatchMode):
         return positions
 
 
+def is_library(module: str | None) -> bool:
+    return module != "__main__" and (module or "").partition(".")[0] in LIBRARIES
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
@@ -235,7 +239,7 @@ def _caller() -> str:
     """The innermost line of the user's own code."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in LIBRARIES:
+        if not is_library(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_name} (line {frame.f_lineno} of {frame.f_code.co_filename})"
         frame = frame.f_back
     return "the step"

@@ -31,7 +31,7 @@ from pyro.nn import PyroModule
 from pyro.poutine import Trace
 from torch import nn
 
-from pyro_snf.compile.record import LIBRARIES, CaptureError
+from pyro_snf.compile.record import CaptureError, is_library
 
 PLAIN = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, np.generic)
 _GENERATORS = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
@@ -145,7 +145,7 @@ class Watch:
         if isinstance(value, np.ndarray):
             data = value.tobytes()
             self._data.append((name, lambda: value.tobytes() == data))
-        elif _is_library(type(value).__module__) and hasattr(type(value), "equals"):  # a table
+        elif is_library(type(value).__module__) and hasattr(type(value), "equals"):  # a table
             self._data.append((name, functools.partial(value.equals, value.copy())))
         elif isinstance(value, dict | list | set | deque | tuple | frozenset):
             live = value.values() if isinstance(value, dict) else value
@@ -157,17 +157,17 @@ class Watch:
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, ModuleType):
-            self._lookups.append((vars(value), set(), not _is_library(value.__name__)))
+            self._lookups.append((vars(value), set(), not is_library(value.__name__)))
         elif isinstance(value, type):
             for cls in value.__mro__:
-                if not _is_library(cls.__module__):
+                if not is_library(cls.__module__):
                     self._lookups.append((vars(cls), set(), True))
         else:
             self._queue.extend((part, name, ours) for part in _wrapped(value))
             self._visit_instance(value)
 
     def _visit_function(self, function: FunctionType) -> None:
-        code, library = function.__code__, _is_library(function.__globals__.get("__name__", ""))
+        code, library = function.__code__, is_library(function.__globals__.get("__name__", ""))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 value = cell.cell_contents
@@ -188,7 +188,7 @@ class Watch:
         classes = type(instance).__mro__
         self._queue.append((type(instance), "", False))
         for cls in classes:
-            if not _is_library(cls.__module__):
+            if not is_library(cls.__module__):
                 for name, member in vars(cls).items():
                     if isinstance(member, MemberDescriptorType) and hasattr(instance, name):
                         self._slot(_Attributes(instance), name, ours=False)
@@ -197,9 +197,9 @@ class Watch:
             return
         # Library code is not searched for names, so any attribute of its classes may matter.
         if any(
-            _is_library(c.__module__) and c not in (object, nn.Module, PyroModule) for c in classes
+            is_library(c.__module__) and c not in (object, nn.Module, PyroModule) for c in classes
         ):
-            keys, ours = state.keys() - _MODULE_PLUMBING, _is_library(classes[0].__module__)
+            keys, ours = state.keys() - _MODULE_PLUMBING, is_library(classes[0].__module__)
         else:
             keys, ours = state.keys() & _MODULE_STATE, False
         self._lookups.append((state, set(keys) | _MODULE_PLUMBING, True))
@@ -245,10 +245,6 @@ def _imports(code: CodeType) -> Iterator[str]:
     for instruction in chain.from_iterable(map(dis.get_instructions, _nested(code))):
         if instruction.opname == "IMPORT_NAME":
             yield instruction.argval
-
-
-def _is_library(module: str | None) -> bool:
-    return module != "__main__" and (module or "").partition(".")[0] in LIBRARIES
 
 
 def _same(now: Any, before: Any) -> bool:
