@@ -15,28 +15,52 @@ from pyro_snf.fitting import fit
 from pyro_snf.flow import SNF, Path
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.layers.adapter import FromTransform
+from pyro_snf.layers.autoregressive import Autoregressive
 from pyro_snf.layers.bijection import Bijection
 from pyro_snf.layers.coupling import Coupling
-from pyro_snf.layers.linear import Affine, LULinear, Permute
+from pyro_snf.layers.linear import ActNorm, Affine, LULinear, Permute
 from pyro_snf.layers.mcmc import HMC, MALA, Langevin, Metropolis, Underdamped
+from pyro_snf.layers.networks import BernoulliNet, GaussianNet
+from pyro_snf.layers.residual import Residual
+from pyro_snf.layers.surjections import Abs, Augment, Dequantize, Slice, Sort
+from pyro_snf.layers.vae import VAELayer
 from pyro_snf.objectives.kl import forward_kl, reverse_kl
+from pyro_snf.objectives.pair import as_model_guide
+from pyro_snf.plots import plot_layers
 from pyro_snf.posterior.diagnostics import Diagnostics
 from pyro_snf.posterior.result import Result
+from pyro_snf.recipes import (
+    annealed_flow,
+    autoregressive_flow,
+    coupling_block,
+    coupling_flow,
+    glow_flow,
+    glow_step,
+    residual_flow,
+)
+from pyro_snf.training import train
 
 __all__ = [
     "HMC",
     "MALA",
     "SNF",
+    "Abs",
+    "ActNorm",
     "Affine",
+    "Augment",
     "AutoSNF",
+    "Autoregressive",
+    "BernoulliNet",
     "Bijection",
     "Bridge",
     "Chain",
     "CompiledSVI",
     "Context",
     "Coupling",
+    "Dequantize",
     "Diagnostics",
     "FromTransform",
+    "GaussianNet",
     "HMCKernel",
     "LULinear",
     "Langevin",
@@ -47,14 +71,28 @@ __all__ = [
     "MetropolisKernel",
     "Path",
     "Permute",
+    "Residual",
     "Result",
     "Reversed",
     "Schedule",
+    "Slice",
     "SlowPathWarning",
+    "Sort",
     "Step",
     "Underdamped",
     "UnderdampedKernel",
+    "VAELayer",
+    "annealed_flow",
+    "as_model_guide",
+    "autoregressive_flow",
+    "coupling_block",
+    "coupling_flow",
     "fit",
     "forward_kl",
+    "glow_flow",
+    "glow_step",
+    "plot_layers",
+    "residual_flow",
     "reverse_kl",
+    "train",
 ]

@@ -1,9 +1,11 @@
 """The layer contract: a pair of Markov kernels, K from latent to data and R back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pyro_snf.annealing import Bridge
 
@@ -28,8 +30,28 @@ class Context(NamedTuple):
 NO_CONTEXT = Context()
 
 
+class Move(NamedTuple):
+    """One kernel of one elementary step."""
+
+    draw: Callable[[Tensor], Step]
+    random: bool = True
+    #: The kernel as a distribution, if the opposite kernel is one too.
+    kernel: Callable[[Tensor], Distribution] | None = None
+
+
+class Stage(NamedTuple):
+    """An elementary step, which takes at most one site of a Pyro trace."""
+
+    push: Move
+    pull: Move
+
+
 class Layer(nn.Module):
     """A pair of Markov kernels on tensors of shape ``(..., dim)``."""
+
+    #: Whether ``push`` and ``pull`` draw random numbers.
+    random_push = True
+    random_pull = True
 
     def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
         """Draw from K(x, .), towards the data."""
@@ -38,6 +60,13 @@ class Layer(nn.Module):
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
         """Draw from R(y, .), towards the latent."""
         raise NotImplementedError(f"{type(self).__name__} has no reverse kernel: define pull.")
+
+    def stages(self, context: Context) -> Iterator[Stage]:
+        """The layer's elementary steps, from latent to data."""
+        yield Stage(
+            Move(partial(self.push, context=context), self.random_push),
+            Move(partial(self.pull, context=context), self.random_pull),
+        )
 
 
 class Chain(Layer):
@@ -52,6 +81,8 @@ class Chain(Layer):
                     "Subclass pyro_snf.Layer, or wrap a transform in pyro_snf.FromTransform."
                 )
             self.add_module(str(index), layer)
+        self.random_push = any(layer.random_push for layer in self)
+        self.random_pull = any(layer.random_pull for layer in self)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -81,6 +112,10 @@ class Chain(Layer):
             x = step.value
             yield step
 
+    def stages(self, context: Context) -> Iterator[Stage]:
+        for layer in self:
+            yield from layer.stages(context)
+
 
 class Reversed(Layer):
     """A layer with its two kernels swapped."""
@@ -88,12 +123,25 @@ class Reversed(Layer):
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.layer = layer
+        self.random_push, self.random_pull = layer.random_pull, layer.random_push
 
     def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
         return self.layer.pull(x, context)
 
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
         return self.layer.push(y, context)
+
+    def stages(self, context: Context) -> Iterator[Stage]:
+        for push, pull in reversed(list(self.layer.stages(context))):
+            yield Stage(pull, push)
+
+
+def check_dim(layer: nn.Module, x: Tensor, dim: int) -> Tensor:
+    if x.shape[-1:] != (dim,):
+        raise ValueError(
+            f"{type(layer).__name__} has dimension {dim}, but its input has shape {tuple(x.shape)}."
+        )
+    return x
 
 
 def combine(start: Tensor, steps: Iterable[Step]) -> Step:

@@ -11,11 +11,11 @@ from tqdm.auto import tqdm
 from pyro_snf.guides import survey
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.flat import Call
+from pyro_snf.guides.training import train
 from pyro_snf.posterior.correction import Corrector
 from pyro_snf.posterior.diagnostics import diagnose
 from pyro_snf.posterior.result import Result
 from pyro_snf.seeding import seeded
-from pyro_snf.training import train
 
 
 def fit(

@@ -5,11 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
+from pyro.ops.provenance import extract_provenance
 from torch import Tensor, nn
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution
 
 from pyro_snf.annealing import Bridge, LogDensity
+from pyro_snf.conditioning import given
 from pyro_snf.core import Chain, Context, Layer, combine
+from pyro_snf.data import as_input
+from pyro_snf.distributions.path import PathDistribution, drawn_dim
+from pyro_snf.distributions.scoring import draw, over_vectors
+
+Target = Callable[..., Tensor]
 
 
 class Path(NamedTuple):
@@ -26,65 +33,128 @@ class Path(NamedTuple):
     log_choice: Tensor | float
 
 
+class Chains(NamedTuple):
+    """A flow's two Markov chains, under one condition and aimed at one target."""
+
+    base: Distribution
+    layers: Chain
+    target: LogDensity | None
+    condition: Tensor | None
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size() if self.condition is None else self.condition.shape[:-1]
+
+    def context(self) -> Context:
+        return Context(Bridge(self.target, self._log_base), self.condition)
+
+    def _log_base(self, z: Tensor) -> Tensor:
+        if z.shape[-1:] != self.base.event_shape:
+            raise ValueError(
+                f"The base has dimension {self.base.event_shape[0]}, but the layers ask for its "
+                f"density at points of shape {tuple(z.shape)}."
+            )
+        return self.base.log_prob(z)
+
+    def push(self, shape: torch.Size) -> Path:
+        z, log_base, base_choice = draw(self.base, shape)
+        steps = list(self.layers.walk(z, self.context()))
+        x, log_ratio, log_choice = combine(z, steps)
+        states = (z, *(step.value for step in steps))
+        return Path(x, log_base - log_ratio, states, log_choice + base_choice)
+
+    def pull(self, x: Tensor) -> Path:
+        steps = list(self.layers.walk(x, self.context(), backwards=True))
+        z, log_ratio, log_choice = combine(x, steps)
+        states = (x, *(step.value for step in steps))
+        return Path(z, self._log_base(z) + log_ratio, states, log_choice)
+
+    def draw(self, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor | float]:
+        value, log_density, _, log_choice = self.push(shape)
+        return value, log_density, log_choice
+
+    def score(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        _, log_density, _, log_choice = self.pull(x)
+        return log_density, log_choice
+
+
 class SNF(nn.Module):
     """The pair of Markov chains that ``layers`` make from ``base``.
 
-    :param base: a distribution over vectors. A batch of scalars, such as
-        ``Normal(torch.zeros(2), 1)``, is read as one vector.
+    :param base: a distribution over vectors, or a function that makes one from the condition. A
+        batch of scalars, such as ``Normal(torch.zeros(2), 1)``, is read as one vector.
     :param layers: in order from latent to data.
-    :param target: maps points of shape ``(..., dim)`` to their unnormalised log densities.
-        MCMC layers and :func:`reverse_kl` need it.
+    :param target: maps points of shape ``(..., dim)``, and the condition if it takes a second
+        argument, to unnormalised log densities. MCMC layers and :func:`reverse_kl` need it.
     """
 
     def __init__(
-        self, base: Distribution, layers: Iterable[Layer], target: LogDensity | None = None
+        self,
+        base: Distribution | Callable[[Tensor], Distribution],
+        layers: Iterable[Layer],
+        target: Target | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(base, Distribution):
-            raise TypeError(f"base must be a distribution, not a {type(base).__name__}.")
-        if not base.event_shape and len(base.batch_shape) == 1:
-            base = Independent(base, 1)
-        if len(base.event_shape) != 1 or base.batch_shape:
-            raise ValueError(
-                "base must be one distribution over vectors, such as Normal(torch.zeros(dim), 1), "
-                f"but has batch shape {tuple(base.batch_shape)} and event shape "
-                f"{tuple(base.event_shape)}."
-            )
+        if isinstance(base, Distribution) or not callable(base):
+            base = over_vectors(base, "base")
+            if base.batch_shape:
+                raise ValueError(
+                    "base must be one distribution over vectors, such as "
+                    f"Normal(torch.zeros(dim), 1), but has batch shape {tuple(base.batch_shape)}."
+                )
         self.base = base
         self.layers = Chain(layers)
         self.target = target
+        self._dim: int | None = None
 
     def push(self, n: int | Sequence[int], condition: Tensor | None = None) -> Path:
         """Draw ``n`` paths (or a batch of that shape) from latent to data."""
-        shape = torch.Size(n if isinstance(n, Sequence) else [n])
-        z = self.base.rsample(shape) if self.base.has_rsample else self.base.sample(shape)
-        steps = list(self.layers.walk(z, self._context(condition)))
-        x, log_ratio, log_choice = combine(z, steps)
-        log_base = self.base.log_prob(z)
-        if not self.base.has_rsample:
-            # Such a draw is a choice too: its gradient is a score term.
-            log_choice = log_choice + log_base
-        return Path(x, log_base - log_ratio, (z, *(step.value for step in steps)), log_choice)
+        return self.chains(condition).push(torch.Size(n if isinstance(n, Sequence) else [n]))
 
     def pull(self, x: Tensor, condition: Tensor | None = None) -> Path:
         """Draw one path from each row of ``x`` back to the latent."""
-        steps = list(self.layers.walk(x, self._context(condition), backwards=True))
-        z, log_ratio, log_choice = combine(x, steps)
-        if z.shape[-1:] != self.base.event_shape:
-            raise ValueError(
-                f"The layers take data of shape {tuple(x.shape)} to shape {tuple(z.shape)}, but "
-                f"the base has dimension {self.base.event_shape[0]}."
-            )
-        log_density = self.base.log_prob(z) + log_ratio
-        return Path(z, log_density, (x, *(step.value for step in steps)), log_choice)
+        return self.chains(condition).pull(as_input(x, self))
+
+    def forward(
+        self, condition: Tensor | None = None, target: Target | None = None
+    ) -> PathDistribution:
+        """The flow as a Pyro distribution, with one chain for each row of ``condition``.
+
+        :param target: replaces the flow's own for this call.
+        """
+        condition, sources = extract_provenance(condition)
+        chains = self.chains(condition, target)
+        if self._dim is None:
+            self._dim = drawn_dim(chains.draw, chains.batch_shape)
+        exact = not self.layers.random_pull and getattr(chains.base, "exact", True)
+        return PathDistribution(
+            chains.draw, chains.score, chains.batch_shape, self._dim, exact=exact, sources=sources
+        )
+
+    def chains(self, condition: Tensor | None = None, target: Target | None = None) -> Chains:
+        if isinstance(condition, Tensor):
+            condition = as_input(condition, self) if condition.is_floating_point() else condition
+        elif hasattr(condition, "__array__"):
+            condition = as_input(condition, self)
+        base = self.base
+        if not isinstance(base, Distribution):
+            if condition is None:
+                raise ValueError(
+                    "The flow's base is a function of a condition, and was given none."
+                )
+            base = over_vectors(base(condition), "What base gives")
+        target = self.target if target is None else target
+        bound = None if target is None else given(target, condition)
+        return Chains(base, self.layers, bound, condition)
+
+    def learnt(self) -> nn.Module:
+        """The parts that training changes: all but the target."""
+        return nn.ModuleDict({k: part for k, part in self.named_children() if k != "target"})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A distribution is no module, so .to() and .double() would leave the base behind.
         self.base = _converted(self.base, fn)
         return super()._apply(fn, recurse)
-
-    def _context(self, condition: Tensor | None) -> Context:
-        return Context(Bridge(self.target, self.base.log_prob), condition)
 
 
 def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:

@@ -1,153 +1,153 @@
-"""Training a guide by SVI until it stops improving."""
+"""Training a flow on data, on its target, or on both."""
 
 import math
-import statistics
-import warnings
+import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
-from pyro.optim import ClippedAdam
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from pyro_snf.compile.batching import unvalidated
-from pyro_snf.compile.svi import CompiledSVI
-from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.compile.captured import Captured
+from pyro_snf.data import batches
+from pyro_snf.flow import SNF
+from pyro_snf.objectives.kl import forward_kl, reverse_kl
+from pyro_snf.seeding import seeded
 
-#: Steps in a window; fewer if they take longer than some seconds.
-_WINDOW, _SHORT_WINDOW, _WINDOW_SECONDS = 25, 10, 2.0
-_MAX_STEPS = 5000
-#: One rate suits every model, because the guide's parameters are in whitened units.
-_LEARNING_RATE = 0.02
-_DECAY = 0.3
-_PLATEAUS = 2
-#: A smaller gain than this, in nats, is not worth another window.
-_TOLERANCE = 0.02
-#: Where steps are dear, the correction closes a small gap more cheaply than training does.
-_NATS_PER_SECOND = 2.0
-
-
-class Training(NamedTuple):
-    losses: list[float]
-    problems: list[str]
+#: A gradient is shortened to this many times the recent length.
+_CLIP = 5.0
+#: Steps in a row whose loss or gradient may be NaN or infinite. Each is skipped.
+_MAX_SKIPS = 20
 
 
 def train(
-    guide: AutoSNF, loss: Any, steps: int | None, report: Callable[[float], object]
-) -> Training:
-    """Take ``steps`` steps or, given None, lower the rate at each plateau and stop at the second.
+    flow: SNF,
+    data: Any = None,
+    condition: Any = None,
+    *,
+    steps: int = 1000,
+    batch_size: int = 128,
+    reverse_weight: float | None = None,
+    lr: float = 0.003,
+    optimizer: torch.optim.Optimizer | None = None,
+    callback: Callable[[int, float], bool | None] | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> list[float]:
+    """Minimise (1 - w) :func:`forward_kl` + w :func:`reverse_kl` in place, and give the losses.
 
-    A window that diverges is undone, so a run never ends worse than it has been.
+    :param data: a matrix, array or table with one row for each example; or a ``DataLoader`` or
+        other iterable of batches, each ``data`` or ``(data, condition)``.
+    :param condition: one row for each row of data. Without data, the conditions to train for.
+    :param batch_size: the rows taken from an array, and the paths for ``reverse_kl``, in a step.
+    :param reverse_weight: w. The default is 0 with data, and 1 without.
+    :param lr: Adam's rate at the start. It falls along a cosine.
+    :param optimizer: a torch optimiser to use as it is, in place of that Adam.
+    :param callback: called with the number of steps taken and the loss. True stops the training.
+    :param seed: makes the run repeatable, and leaves torch's global generator untouched.
     """
-    model, args, kwargs = guide.density.flat.call
-    with torch.no_grad(), unvalidated():
-        own = guide.density.flat.run(guide.frames.loc[0]).params
-    rates = _Rates(list(own.values()))
-    svi = CompiledSVI(model, guide, rates.optim, loss, expected_steps=steps or 0)
-    progress = _Progress([*guide.parameters(), *own.values()])
+    weight = float(data is None) if reverse_weight is None else reverse_weight
+    _check(flow, data, steps, batch_size, weight)
+    own = optimizer is None
+    params: list[Tensor]
+    if optimizer is None:
+        params = [p for p in flow.learnt().parameters() if p.requires_grad]
+        if not params:
+            raise ValueError("The flow has no parameters to train.")
+        optimizer = torch.optim.Adam(params, lr, fused=True)
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
+    def gradients(rows: Tensor | None, conditions: Tensor | None) -> list[Any]:
+        terms = []
+        if rows is not None and weight < 1:
+            terms.append((1 - weight) * forward_kl(flow, rows, conditions))
+        if weight > 0:
+            each = batch_size if conditions is None else max(1, batch_size // len(conditions))
+            terms.append(weight * reverse_kl(flow, each, conditions))
+        loss = sum(terms[1:], terms[0])
+        grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
+        flat = torch.cat([grad.reshape(-1) for grad in grads])
+        return [torch.stack([loss.detach(), flat.norm()]), flat]
+
+    captured = Captured(gradients, "The training step", [flow], patience=2, expected_calls=steps)
+    update = _Update(optimizer, params)
     losses: list[float] = []
-    limit, plateaus = _MAX_STEPS if steps is None else steps, 0
-    while len(losses) < limit:
-        window = []
-        for _ in range(min(_WINDOW, limit - len(losses))):
-            window.append(_step(svi, args, kwargs))
-            report(window[-1])
-            if len(window) >= _SHORT_WINDOW and len(window) * svi.graph_seconds > _WINDOW_SECONDS:
+    with (
+        tqdm(total=steps, desc="training", disable=not progress, unit="step") as bar,
+        seeded(seed),
+        unvalidated(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        source = batches(data, condition, batch_size, flow)
+        for step in range(steps):
+            figures, flat = captured(*next(source))
+            loss, norm = figures.tolist()
+            if own:
+                optimizer.param_groups[0]["lr"] = lr * _rate(step, steps)
+            update(flat, norm if math.isfinite(loss) else math.inf)
+            losses.append(loss)
+            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            bar.update()
+            if callback is not None and callback(step + 1, loss):
                 break
-        losses += window
-        outcome = progress.judge(window)
-        rates.observe(len(window), diverged=outcome == "diverged")
-        if steps is not None:
-            rates.set(0.02 + 0.49 * (1 + math.cos(math.pi * len(losses) / steps)))
-            continue
-        plateaus += outcome != "improved" and not rates.travelling
-        rates.set(_DECAY**plateaus)
-        if plateaus == _PLATEAUS + bool(own):
-            break
-        if not own and outcome != "diverged":
-            # Half the variance of a log weight is about what the ELBO has left to gain.
-            left = statistics.pvariance(window) * getattr(loss, "num_particles", 1) / 2
-            if left < min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5):
-                break
-    progress.restore()
+    if losses and update.skips == len(losses):
+        update.give_up()
+    return losses
 
-    problems = []
-    unfinished = len(losses) == limit if steps is None else rates.travelling
-    if own and (unfinished or math.isinf(progress.best)):
-        problems.append(
-            f"The model's parameters ({', '.join(own)}) did not converge. Take more steps, start "
-            "them nearer their optimum, or give them priors."
+
+def _check(flow: SNF, data: Any, steps: int, batch_size: int, weight: float) -> None:
+    if not isinstance(flow, SNF):
+        raise TypeError(f"train takes an SNF, not a {type(flow).__name__}. For a model, use fit.")
+    if operator.index(steps) < 0 or operator.index(batch_size) < 1 or not 0 <= weight <= 1:
+        raise ValueError(
+            "train needs steps >= 0, batch_size >= 1 and 0 <= reverse_weight <= 1, "
+            f"not {steps}, {batch_size} and {weight}."
         )
-    return Training(losses, problems)
+    if data is None and weight < 1:
+        raise ValueError(f"reverse_weight={weight} asks for forward_kl, which needs data.")
+    if weight > 0 and flow.target is None:
+        raise ValueError("Without a target a flow trains on data alone: pass data, or a target.")
 
 
-def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
-    # A draw where the model has no density spoils its window, and must not end the fit.
-    with unvalidated(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Encountered NaN")
-        try:
-            return svi.step(*args, **kwargs)
-        except torch.linalg.LinAlgError:
-            return math.inf
+def _rate(step: int, steps: int) -> float:
+    """A short warm-up, as Adam's first steps are its largest, and then a cosine."""
+    return (
+        min(1, (step + 1) / (1 + min(steps // 20, 50))) * (1 + math.cos(math.pi * step / steps)) / 2
+    )
 
 
-class _Progress:
-    """The best window's loss so far, and the latest parameters that are no worse."""
+class _Update:
+    """Steps the optimiser on a flat gradient, which one wild path cannot dominate."""
 
-    def __init__(self, params: list[Tensor]) -> None:
-        self.params, self.kept = params, _snapshot(params)
-        self.best, self.error = math.inf, 0.0
+    def __init__(self, optimizer: torch.optim.Optimizer, params: list[Tensor]) -> None:
+        self.optimizer, self.params = optimizer, params
+        self.flat = torch.cat([param.detach().reshape(-1) for param in params])
+        parts = self.flat.split([param.numel() for param in params])
+        self.grads = [part.view_as(param) for part, param in zip(parts, params, strict=True)]
+        self.typical, self.skips = 0.0, 0
 
-    def judge(self, window: list[float]) -> Literal["improved", "level", "diverged"]:
-        mean = sum(window) / len(window)
-        sound = math.isfinite(mean) and all(param.isfinite().all() for param in self.params)
-        if not sound or mean > self.best + 10 * self.error + 1:
-            self.restore()
-            return "diverged"
-        error = statistics.pstdev(window) / math.sqrt(len(window))
-        improved = mean < self.best - max(math.hypot(error, self.error), _TOLERANCE)
-        if mean < self.best + 3 * self.error + _TOLERANCE:
-            self.kept = _snapshot(self.params)
-        self.best, self.error = min((self.best, self.error), (mean, error))
-        return "improved" if improved else "level"
+    def __call__(self, flat: Tensor, norm: float) -> None:
+        if not math.isfinite(norm):
+            self.skips += 1
+            if self.skips == _MAX_SKIPS:
+                self.give_up()
+            return
+        clipped = min(norm, _CLIP * self.typical) if self.typical else norm
+        self.typical += (clipped - self.typical) * (0.1 if self.typical else 1)
+        self.skips = 0
+        torch.mul(flat, clipped / norm if norm else 1.0, out=self.flat)
+        for param, grad in zip(self.params, self.grads, strict=True):
+            param.grad = grad if grad.dtype == param.dtype else grad.to(param.dtype)
+        self.optimizer.step()
+        for param in self.params:
+            param.grad = None
 
-    @torch.no_grad()
-    def restore(self) -> None:
-        for param, value in zip(self.params, self.kept, strict=True):
-            param.copy_(value)
-
-
-class _Rates:
-    """The optimiser and its learning rates.
-
-    The model's ``own`` parameters are not whitened, so one that keeps its top speed for a whole
-    window has its rate doubled.
-    """
-
-    def __init__(self, own: list[Tensor]) -> None:
-        self.base = self.rate = _LEARNING_RATE
-        self.optim = ClippedAdam({"lr": self.rate, "betas": (0.9, 0.99)})
-        self.boosts, self.starts = dict.fromkeys(own, 1.0), _snapshot(own)
-
-    @property
-    def travelling(self) -> bool:
-        return any(boost > 1 for boost in self.boosts.values())
-
-    def observe(self, steps: int, diverged: bool) -> None:
-        if diverged:
-            self.base *= _DECAY
-            self.optim.optim_objs.clear()  # their moments may hold NaN
-        for (param, boost), start in zip(self.boosts.items(), self.starts, strict=True):
-            speed = (param.detach() - start).square().mean().sqrt() / steps
-            self.boosts[param] = 2 * boost if speed > self.rate * boost / 2 else max(boost / 2, 1)
-        self.starts = _snapshot(list(self.boosts))
-
-    def set(self, factor: float) -> None:
-        self.optim.pt_optim_args["lr"] = self.rate = self.base * factor
-        for param, optimizer in self.optim.optim_objs.items():
-            optimizer.param_groups[0]["lr"] = self.rate * self.boosts.get(param, 1.0)
-
-
-def _snapshot(params: list[Tensor]) -> list[Tensor]:
-    return [param.detach().clone() for param in params]
+    def give_up(self) -> None:
+        raise FloatingPointError(
+            f"The loss or its gradient was not finite in {self.skips} steps in a row. The flow is "
+            "as it was before them. Check that the target is finite wherever the flow can go, "
+            "that the data lie within the flow's support, and try a smaller lr or step_size."
+        )

@@ -8,11 +8,12 @@ import pyro
 import torch
 from torch import Tensor, nn
 
+from pyro_snf import store
 from pyro_snf.annealing import Bridge, Schedule
 from pyro_snf.core import Chain, Context, Layer
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.distributions.point_mass import PathSite, PointMass
-from pyro_snf.guides import store, survey
+from pyro_snf.guides import survey
 from pyro_snf.guides.centring import Centring
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.explore import Findings, explore
@@ -126,15 +127,16 @@ class AutoSNF(nn.Module):
             vars(parameter).pop("unconstrained", None)  # a weak reference that pyro.param adds
         return {**vars(self), "_name": None}
 
-    def _enter_store(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_store(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         if self._name is not None and store.holds(self._name, self):
-            return
+            return self._name
         could_be_saved = self._name is not None or "frames" not in self._modules
-        if could_be_saved and (loaded := store.loaded_state(self._name)):
+        if could_be_saved and (loaded := store.loaded_state("AutoSNF", self._name)):
             self.load_state_dict(loaded[1])
             store.remove(loaded[0])
         self.set_up(args, kwargs)
-        self._name = store.place(self)
+        self._name = store.place("AutoSNF", self)
+        return self._name
 
     def leave_store(self) -> None:
         """Take the guide's entries out of the parameter store, until it is next called."""
@@ -164,10 +166,7 @@ class AutoSNF(nn.Module):
         return torch.cat([values, shares], -1), log_choice
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        self._enter_store(args, kwargs)
-        for key, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                pyro.param(f"{self._name}.{key}")
+        store.announce(self._enter_store(args, kwargs), self)
         # The path's density rides on one real site: losses misread it on an auxiliary one.
         latents, carrier = self.density.flat.latents.values(), self.density.flat.carrier
         sizes = [*(latent.shape.numel() for latent in latents), carrier.batch_shape.numel()]

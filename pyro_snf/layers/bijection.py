@@ -1,11 +1,11 @@
 """Deterministic layers, which are Pyro transforms as well."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pyro.distributions import TransformModule, constraints
 from torch import Tensor, nn
 
-from pyro_snf.core import NO_CONTEXT, Context, Layer, Step
+from pyro_snf.core import NO_CONTEXT, Context, Layer, Step, check_dim
 
 
 class Bijection(TransformModule, Layer):
@@ -18,6 +18,7 @@ class Bijection(TransformModule, Layer):
     domain = constraints.real_vector
     codomain = constraints.real_vector
     bijective = True
+    random_push = random_pull = False
 
     def __init__(self, dim: int) -> None:
         super().__init__(cache_size=0)
@@ -37,20 +38,12 @@ class Bijection(TransformModule, Layer):
         )
 
     def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:
-        y, log_det = self.map(self._checked(x), context.condition)
+        y, log_det = self.map(check_dim(self, x, self.dim), context.condition)
         return Step(y, log_det.expand(y.shape[:-1]))
 
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
-        x, log_det = self.unmap(self._checked(y), context.condition)
+        x, log_det = self.unmap(check_dim(self, y, self.dim), context.condition)
         return Step(x, log_det.expand(x.shape[:-1]))
-
-    def _checked(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.dim,):
-            raise ValueError(
-                f"{type(self).__name__} has dimension {self.dim}, "
-                f"but its input has shape {tuple(x.shape)}."
-            )
-        return x
 
     def _call(self, x: Tensor) -> Tensor:
         return self.push(x).value
@@ -68,3 +61,25 @@ class Bijection(TransformModule, Layer):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"
+
+
+class OneWayFast(Bijection):
+    """A bijection that is a formula in the direction ``fast``, and solved for in the other."""
+
+    def __init__(self, dim: int, context_dim: int, fast: Literal["pull", "push"]) -> None:
+        super().__init__(dim)
+        if fast not in ("pull", "push"):
+            raise ValueError(f"{type(self).__name__}'s fast is 'pull' or 'push', not {fast!r}.")
+        self.context_dim, self.fast = context_dim, fast
+
+    def _evaluate(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _solve(self, y: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def map(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (self._evaluate if self.fast == "push" else self._solve)(x, condition)
+
+    def unmap(self, y: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (self._evaluate if self.fast == "pull" else self._solve)(y, condition)

@@ -1,14 +1,14 @@
 """Coupling layers (Dinh et al., 2017)."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
-from pyro.nn import DenseNN
-from torch import Tensor, nn
+from torch import Tensor
 
+from pyro_snf.conditioning import joined
 from pyro_snf.layers.bijection import Bijection
-from pyro_snf.layers.elementwise import AffineMap, SplineMap
+from pyro_snf.layers.elementwise import Kind, elementwise_map
+from pyro_snf.layers.networks import HIDDEN, dense
 
 
 class Coupling(Bijection):
@@ -26,22 +26,17 @@ class Coupling(Bijection):
         self,
         dim: int,
         context_dim: int = 0,
-        kind: Literal["affine", "spline"] = "affine",
+        kind: Kind = "affine",
         *,
-        hidden: Sequence[int] = (64, 64),
+        hidden: Sequence[int] = HIDDEN,
         bins: int = 8,
         bound: float = 5.0,
     ) -> None:
         super().__init__(dim)
-        if kind not in ("affine", "spline"):
-            raise ValueError(f"Coupling's kind is 'affine' or 'spline', not {kind!r}.")
         self.context_dim = context_dim
         self.kept = dim // 2
-        self.elementwise = AffineMap() if kind == "affine" else SplineMap(bins, bound)
-        outputs = (dim - self.kept) * self.elementwise.size
-        self.net = DenseNN(max(self.kept + context_dim, 1), list(hidden), [outputs], nn.SiLU())
-        for parameter in self.net.layers[-1].parameters():
-            nn.init.zeros_(parameter)
+        self.elementwise = elementwise_map(kind, bins, bound)
+        self.net = dense(self.kept + context_dim, hidden, (dim - self.kept) * self.elementwise.size)
 
     def map(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
         return self._couple(x, condition, inverse=False)
@@ -51,17 +46,6 @@ class Coupling(Bijection):
 
     def _couple(self, x: Tensor, condition: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         kept, changed = x.split([self.kept, self.dim - self.kept], -1)
-        raw = self.net(self._inputs(kept, condition)).unflatten(-1, (-1, self.elementwise.size))
+        raw = self.net(joined(self, kept, condition)).unflatten(-1, (-1, self.elementwise.size))
         changed, log_slopes = self.elementwise(changed, raw, inverse)
         return torch.cat([kept, changed], -1), log_slopes.sum(-1)
-
-    def _inputs(self, kept: Tensor, condition: Tensor | None) -> Tensor:
-        batch_shape = kept.shape[:-1]
-        if not self.context_dim:
-            return kept if self.kept else kept.new_zeros((*batch_shape, 1))
-        if condition is None or condition.shape[-1:] != (self.context_dim,):
-            given = "none" if condition is None else f"shape {tuple(condition.shape)}"
-            raise ValueError(
-                f"Coupling needs a condition of size {self.context_dim}, but was given {given}."
-            )
-        return torch.cat([kept, condition.expand(*batch_shape, -1)], -1)

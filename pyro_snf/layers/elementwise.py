@@ -6,14 +6,22 @@ the log derivative of each coordinate. Zero parameters give the identity.
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+Kind = Literal["affine", "spline"]
+
 _MAX_LOG_SCALE = 5.0
 _MIN_BIN = 1e-3
 _MIN_SLOPE = 1e-3
+
+
+def bounded(log_scale: Tensor) -> Tensor:
+    """A network extrapolates linearly, and stacked exponentials of that overflow."""
+    return _MAX_LOG_SCALE * torch.tanh(log_scale / _MAX_LOG_SCALE)
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,7 @@ class AffineMap:
 
     def __call__(self, x: Tensor, raw: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         shift, log_scale = raw.unbind(-1)
-        # A network extrapolates linearly, and stacked exponentials of that overflow.
-        log_scale = _MAX_LOG_SCALE * torch.tanh(log_scale / _MAX_LOG_SCALE)
+        log_scale = bounded(log_scale)
         if inverse:
             return (x - shift) * (-log_scale).exp(), -log_scale
         return shift + log_scale.exp() * x, log_scale
@@ -84,3 +91,9 @@ class SplineMap:
         sizes = _MIN_BIN + (1 - _MIN_BIN * self.bins) * raw.softmax(-1)
         edges = pad(pad(sizes[..., :-1].cumsum(-1), (1, 0)), (0, 1), value=1.0)
         return self.bound * (2 * edges - 1)
+
+
+def elementwise_map(kind: Kind, bins: int, bound: float) -> AffineMap | SplineMap:
+    if kind not in ("affine", "spline"):
+        raise ValueError(f"kind is 'affine' or 'spline', not {kind!r}.")
+    return AffineMap() if kind == "affine" else SplineMap(bins, bound)

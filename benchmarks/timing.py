@@ -1,0 +1,46 @@
+"""Side-by-side timing, and runs in fresh processes."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+
+def seconds(step, count):
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    return (time.perf_counter() - start) / count
+
+
+@contextmanager
+def empty_compiler_cache():
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        yield
+
+
+def compare(rounds, warm_up):
+    """Print each contender's median step, and its ratio to the first's within the same round."""
+    first = next(iter(rounds[0]))
+    print(f"{'':44}{'warm-up s':>10}{'step ms':>10}   times as fast as the first (range)")
+    for name in rounds[0]:
+        step = statistics.median(times[name] for times in rounds)
+        ratios = sorted(times[first] / times[name] for times in rounds)
+        print(
+            f"{name:44}{warm_up.get(name, 0):10.1f}{1e3 * step:10.3f}   "
+            f"{statistics.median(ratios):.3g} ({ratios[0]:.3g} to {ratios[-1]:.3g})",
+            flush=True,
+        )
+
+
+def on_each_core(fn, jobs):
+    """``fn(*job)`` for each job, in processes of one thread each."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(None, context, torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(fn, *zip(*jobs, strict=True))

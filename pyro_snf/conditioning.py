@@ -1,0 +1,76 @@
+"""Handing a condition to the networks and functions that take one."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Result = TypeVar("Result")
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def checked(owner: Any, x: Tensor, condition: Tensor | None) -> Tensor:
+    """The condition, if it has the size ``owner.context_dim`` and serves the rows of ``x``."""
+    name = type(owner).__name__
+    if condition is None or condition.shape[-1:] != (owner.context_dim,):
+        found = "none" if condition is None else f"shape {tuple(condition.shape)}"
+        raise ValueError(
+            f"{name} needs a condition of size {owner.context_dim}, but was given {found}."
+        )
+    spread(name, x, condition)
+    return condition.to(x.dtype)
+
+
+def spread(name: str, x: Tensor, condition: Tensor) -> Tensor:
+    """One condition for each row of ``x``."""
+    try:
+        return condition.expand(*x.shape[:-1], -1)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} needs one condition, or one for each row, but rows of shape "
+            f"{tuple(x.shape)} came with conditions of shape {tuple(condition.shape)}. For n "
+            "draws under each condition, push the shape (n, len(condition))."
+        ) from None
+
+
+def joined(owner: Any, x: Tensor, condition: Tensor | None) -> Tensor:
+    """A network's input: ``x``, then the condition if ``owner.context_dim`` asks for one."""
+    if not owner.context_dim:
+        return x if x.shape[-1] else x.new_zeros((*x.shape[:-1], 1))
+    return torch.cat([x, checked(owner, x, condition).expand(*x.shape[:-1], -1)], -1)
+
+
+def given(fn: Callable[..., Result], condition: Tensor | None) -> Callable[[Tensor], Result]:
+    """``fn`` as a function of the value alone.
+
+    It is shown the condition if its second argument has no default, or is named ``condition``.
+    """
+    second = _second_argument(fn)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if second is None:
+        return fn
+    required = second.default is second.empty
+    if condition is None:
+        if required:
+            raise ValueError(f"{name} takes a condition, {second.name}, and was given none.")
+        return fn
+    if required or second.name == "condition":
+        return lambda x: fn(x, spread(name, x, condition))
+    if second.default is None:
+        raise TypeError(
+            f"It is unclear whether the argument {second.name}=None of {name} is the condition. "
+            "If so, name it condition or remove its default. If not, make it keyword-only."
+        )
+    return fn
+
+
+def _second_argument(fn: Callable[..., Any]) -> inspect.Parameter | None:
+    try:
+        parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters
+    except ValueError:  # a builtin
+        return None
+    positional = [p for p in parameters.values() if p.kind in _POSITIONAL]
+    return positional[1] if len(positional) > 1 else None

@@ -1,0 +1,111 @@
+"""Users' arrays and loaders as tensors for a flow."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Batch = tuple[Tensor | None, Tensor | None]
+
+
+def as_input(values: Any, module: nn.Module) -> Tensor:
+    """A tensor, array, table or list of numbers, as a tensor that ``module`` can take."""
+    # Arithmetic promotes dtypes by itself, but products of matrices do not.
+    like = next((param for param in module.parameters() if param.dim() > 1), None)
+    if isinstance(values, Tensor) and values.is_floating_point() and like is None:
+        return values
+    if not isinstance(values, Tensor):
+        if np.ma.is_masked(values):
+            raise ValueError("The array has masked entries. Drop or impute those rows.")
+        # A copy also mends byte order, negative strides and read-only memory.
+        values = torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
+    like = next(module.parameters(), None) if like is None else like
+    return values.to(torch.get_default_dtype()) if like is None else values.to(like)
+
+
+def as_rows(values: Any, module: nn.Module, name: str) -> Tensor:
+    """A finite matrix with one row for each example."""
+    try:
+        rows = as_input(values, module).detach()
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The {name} must be a table of numbers: {error}") from error
+    if rows.dim() != 2 or not rows.numel():
+        raise ValueError(
+            f"The {name} must have the shape (rows, columns), with at least one of each, not "
+            f"{tuple(rows.shape)}. For a single column, use reshape(-1, 1); for images, flatten(1)."
+        )
+    if not rows.isfinite().all():
+        row, column = (~rows.isfinite()).nonzero()[0].tolist()
+        raise ValueError(
+            f"The {name} have {rows[row, column]} in row {row}, column {column}, as {rows.dtype}. "
+            "Drop or impute such rows."
+        )
+    return rows
+
+
+def batches(data: Any, condition: Any, size: int, module: nn.Module) -> Iterator[Batch]:
+    """Batches of data and conditions without end. Either may be absent."""
+    if isinstance(data, Iterable) and not _is_array(data):
+        if condition is not None:
+            raise ValueError(
+                "With a loader, let each batch be (data, condition), and pass no other."
+            )
+        return _from_loader(data, module)
+    rows = None if data is None else as_rows(data, module, "data")
+    if condition is not None:
+        if np.ndim(condition) == 1 and (rows is None or len(condition) != len(rows)):
+            condition = as_input(condition, module).expand(1 if rows is None else len(rows), -1)
+        condition = as_rows(condition, module, "conditions")
+    return _shuffled(_paired(rows, condition), size)
+
+
+def _is_array(data: Any) -> bool:
+    return hasattr(data, "__array__") or (
+        isinstance(data, list | tuple) and not any(np.ndim(item) > 1 for item in _first_items(data))
+    )
+
+
+def _first_items(data: list[Any] | tuple[Any, ...]) -> list[Any]:
+    first = data[0] if data else []
+    return list(first) if isinstance(first, list | tuple) else [first]
+
+
+def _paired(rows: Tensor | None, condition: Tensor | None) -> Batch:
+    if rows is not None and condition is not None and len(rows) != len(condition):
+        raise ValueError(f"There are {len(rows)} rows of data, but {len(condition)} conditions.")
+    return rows, condition
+
+
+def _shuffled(tables: Batch, size: int) -> Iterator[Batch]:
+    rows, condition = tables
+    count = max((len(table) for table in tables if table is not None), default=0)
+    if count <= size:
+        yield from itertools.repeat(tables)
+    while True:
+        # Batches of one shape share one compiled step. The rows left over differ in each pass.
+        for index in torch.randperm(count)[: count - count % size].split(size):
+            yield (
+                None if rows is None else rows[index],
+                None if condition is None else condition[index],
+            )
+
+
+def _from_loader(loader: Iterable[Any], module: nn.Module) -> Iterator[Batch]:
+    while True:
+        empty = True
+        for batch in loader:
+            empty = False
+            parts = list(batch) if isinstance(batch, list | tuple) else [batch]
+            if len(parts) not in (1, 2):
+                raise ValueError(
+                    f"A batch must be data or (data, condition), but has {len(parts)} parts."
+                )
+            if len(parts) == 2 and np.ndim(parts[1]) == 1:  # labels
+                parts[1] = as_input(parts[1], module).unsqueeze(-1)
+            condition = as_rows(parts[1], module, "batch's conditions") if parts[1:] else None
+            yield _paired(as_rows(parts[0], module, "batch's data"), condition)
+        if empty:
+            raise ValueError("The loader has no more batches. Give more, or take fewer steps.")

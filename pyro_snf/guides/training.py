@@ -1,0 +1,153 @@
+"""Training a guide by SVI until it stops improving."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from pyro.optim import ClippedAdam
+from torch import Tensor
+
+from pyro_snf.compile.batching import unvalidated
+from pyro_snf.compile.svi import CompiledSVI
+from pyro_snf.guides.auto import AutoSNF
+
+#: Steps in a window; fewer if they take longer than some seconds.
+_WINDOW, _SHORT_WINDOW, _WINDOW_SECONDS = 25, 10, 2.0
+_MAX_STEPS = 5000
+#: One rate suits every model, because the guide's parameters are in whitened units.
+_LEARNING_RATE = 0.02
+_DECAY = 0.3
+_PLATEAUS = 2
+#: A smaller gain than this, in nats, is not worth another window.
+_TOLERANCE = 0.02
+#: Where steps are dear, the correction closes a small gap more cheaply than training does.
+_NATS_PER_SECOND = 2.0
+
+
+class Training(NamedTuple):
+    losses: list[float]
+    problems: list[str]
+
+
+def train(
+    guide: AutoSNF, loss: Any, steps: int | None, report: Callable[[float], object]
+) -> Training:
+    """Take ``steps`` steps or, given None, lower the rate at each plateau and stop at the second.
+
+    A window that diverges is undone, so a run never ends worse than it has been.
+    """
+    model, args, kwargs = guide.density.flat.call
+    with torch.no_grad(), unvalidated():
+        own = guide.density.flat.run(guide.frames.loc[0]).params
+    rates = _Rates(list(own.values()))
+    svi = CompiledSVI(model, guide, rates.optim, loss, expected_steps=steps or 0)
+    progress = _Progress([*guide.parameters(), *own.values()])
+
+    losses: list[float] = []
+    limit, plateaus = _MAX_STEPS if steps is None else steps, 0
+    while len(losses) < limit:
+        window = []
+        for _ in range(min(_WINDOW, limit - len(losses))):
+            window.append(_step(svi, args, kwargs))
+            report(window[-1])
+            if len(window) >= _SHORT_WINDOW and len(window) * svi.graph_seconds > _WINDOW_SECONDS:
+                break
+        losses += window
+        outcome = progress.judge(window)
+        rates.observe(len(window), diverged=outcome == "diverged")
+        if steps is not None:
+            rates.set(0.02 + 0.49 * (1 + math.cos(math.pi * len(losses) / steps)))
+            continue
+        plateaus += outcome != "improved" and not rates.travelling
+        rates.set(_DECAY**plateaus)
+        if plateaus == _PLATEAUS + bool(own):
+            break
+        if not own and outcome != "diverged":
+            # Half the variance of a log weight is about what the ELBO has left to gain.
+            left = statistics.pvariance(window) * getattr(loss, "num_particles", 1) / 2
+            if left < min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5):
+                break
+    progress.restore()
+
+    problems = []
+    unfinished = len(losses) == limit if steps is None else rates.travelling
+    if own and (unfinished or math.isinf(progress.best)):
+        problems.append(
+            f"The model's parameters ({', '.join(own)}) did not converge. Take more steps, start "
+            "them nearer their optimum, or give them priors."
+        )
+    return Training(losses, problems)
+
+
+def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    # A draw where the model has no density spoils its window, and must not end the fit.
+    with unvalidated(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Encountered NaN")
+        try:
+            return svi.step(*args, **kwargs)
+        except torch.linalg.LinAlgError:
+            return math.inf
+
+
+class _Progress:
+    """The best window's loss so far, and the latest parameters that are no worse."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params, self.kept = params, _snapshot(params)
+        self.best, self.error = math.inf, 0.0
+
+    def judge(self, window: list[float]) -> Literal["improved", "level", "diverged"]:
+        mean = sum(window) / len(window)
+        sound = math.isfinite(mean) and all(param.isfinite().all() for param in self.params)
+        if not sound or mean > self.best + 10 * self.error + 1:
+            self.restore()
+            return "diverged"
+        error = statistics.pstdev(window) / math.sqrt(len(window))
+        improved = mean < self.best - max(math.hypot(error, self.error), _TOLERANCE)
+        if mean < self.best + 3 * self.error + _TOLERANCE:
+            self.kept = _snapshot(self.params)
+        self.best, self.error = min((self.best, self.error), (mean, error))
+        return "improved" if improved else "level"
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for param, value in zip(self.params, self.kept, strict=True):
+            param.copy_(value)
+
+
+class _Rates:
+    """The optimiser and its learning rates.
+
+    The model's ``own`` parameters are not whitened, so one that keeps its top speed for a whole
+    window has its rate doubled.
+    """
+
+    def __init__(self, own: list[Tensor]) -> None:
+        self.base = self.rate = _LEARNING_RATE
+        self.optim = ClippedAdam({"lr": self.rate, "betas": (0.9, 0.99)})
+        self.boosts, self.starts = dict.fromkeys(own, 1.0), _snapshot(own)
+
+    @property
+    def travelling(self) -> bool:
+        return any(boost > 1 for boost in self.boosts.values())
+
+    def observe(self, steps: int, diverged: bool) -> None:
+        if diverged:
+            self.base *= _DECAY
+            self.optim.optim_objs.clear()  # their moments may hold NaN
+        for (param, boost), start in zip(self.boosts.items(), self.starts, strict=True):
+            speed = (param.detach() - start).square().mean().sqrt() / steps
+            self.boosts[param] = 2 * boost if speed > self.rate * boost / 2 else max(boost / 2, 1)
+        self.starts = _snapshot(list(self.boosts))
+
+    def set(self, factor: float) -> None:
+        self.optim.pt_optim_args["lr"] = self.rate = self.base * factor
+        for param, optimizer in self.optim.optim_objs.items():
+            optimizer.param_groups[0]["lr"] = self.rate * self.boosts.get(param, 1.0)
+
+
+def _snapshot(params: list[Tensor]) -> list[Tensor]:
+    return [param.detach().clone() for param in params]
