@@ -54,7 +54,7 @@ FLOWS = {
 
 
 def biased_data():
-    """Metropolis chains, half started in each well. Almost none crosses, so the shares are wrong."""
+    """Metropolis chains, half started in each well. Few cross, so the shares are wrong."""
     x = torch.zeros(10_000, 2)
     x[::2, 0], x[1::2, 0] = -1.7, 1.7
     for _ in range(200):

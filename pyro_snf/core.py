@@ -30,6 +30,23 @@ class Context(NamedTuple):
 NO_CONTEXT = Context()
 
 
+class Ledger:
+    """The choices along a path, each with the part of the path's cost that was settled before it.
+
+    The cost is minus the log weight. Crediting a choice only with what comes after it keeps its
+    score term unbiased. Without that, the noise of Metropolis layers makes training diverge.
+    """
+
+    def __init__(self) -> None:
+        self.choices: list[tuple[Tensor, Tensor | float]] = []
+        self._cost: Tensor | float = 0.0
+
+    def record(self, step: Step, log_invariant: Tensor | float = 0.0) -> None:
+        if isinstance(step.log_choice, Tensor):
+            self.choices.append((step.log_choice, self._cost - log_invariant))
+        self._cost = self._cost - step.log_ratio.detach()
+
+
 class Move(NamedTuple):
     """One kernel of one elementary step."""
 
@@ -60,6 +77,10 @@ class Layer(nn.Module):
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
         """Draw from R(y, .), towards the latent."""
         raise NotImplementedError(f"{type(self).__name__} has no reverse kernel: define pull.")
+
+    def log_invariant(self, x: Tensor, context: Context, backwards: bool) -> Tensor | float:
+        """At ``x``, the log density for which the layer's first move is reversible, or 0."""
+        return 0.0
 
     def stages(self, context: Context) -> Iterator[Stage]:
         """The layer's elementary steps, from latent to data."""
@@ -99,13 +120,21 @@ class Chain(Layer):
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
         return combine(y, self.walk(y, context, backwards=True))
 
-    def walk(self, x: Tensor, context: Context, *, backwards: bool = False) -> Iterator[Step]:
+    def walk(
+        self, x: Tensor, context: Context, *, backwards: bool = False, ledger: Ledger | None = None
+    ) -> Iterator[Step]:
         """Each layer's step, in the order taken."""
         order = range(len(self))
         for index in reversed(order) if backwards else order:
             layer = self[index]
             try:
-                step = layer.pull(x, context) if backwards else layer.push(x, context)
+                if ledger is not None and type(layer) is Chain:
+                    step = combine(x, layer.walk(x, context, backwards=backwards, ledger=ledger))
+                else:
+                    level = 0.0 if ledger is None else layer.log_invariant(x, context, backwards)
+                    step = layer.pull(x, context) if backwards else layer.push(x, context)
+                    if ledger is not None:
+                        ledger.record(step, level)
             except Exception as error:
                 error.add_note(f"In layer {index} of the chain, a {type(layer).__name__}.")
                 raise
@@ -130,6 +159,9 @@ class Reversed(Layer):
 
     def pull(self, y: Tensor, context: Context = NO_CONTEXT) -> Step:
         return self.layer.push(y, context)
+
+    def log_invariant(self, x: Tensor, context: Context, backwards: bool) -> Tensor | float:
+        return self.layer.log_invariant(x, context, not backwards)
 
     def stages(self, context: Context) -> Iterator[Stage]:
         for push, pull in reversed(list(self.layer.stages(context))):

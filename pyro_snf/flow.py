@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from pyro_snf.annealing import Bridge, LogDensity
 from pyro_snf.conditioning import given
-from pyro_snf.core import Chain, Context, Layer, combine
+from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine
 from pyro_snf.data import as_input
 from pyro_snf.distributions.path import PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import draw, over_vectors
@@ -56,15 +56,17 @@ class Chains(NamedTuple):
             )
         return self.base.log_prob(z)
 
-    def push(self, shape: torch.Size) -> Path:
+    def push(self, shape: torch.Size, ledger: Ledger | None = None) -> Path:
         z, log_base, base_choice = draw(self.base, shape)
-        steps = list(self.layers.walk(z, self.context()))
+        if ledger is not None:
+            ledger.record(Step(z, -log_base, base_choice))
+        steps = list(self.layers.walk(z, self.context(), ledger=ledger))
         x, log_ratio, log_choice = combine(z, steps)
         states = (z, *(step.value for step in steps))
         return Path(x, log_base - log_ratio, states, log_choice + base_choice)
 
-    def pull(self, x: Tensor) -> Path:
-        steps = list(self.layers.walk(x, self.context(), backwards=True))
+    def pull(self, x: Tensor, ledger: Ledger | None = None) -> Path:
+        steps = list(self.layers.walk(x, self.context(), backwards=True, ledger=ledger))
         z, log_ratio, log_choice = combine(x, steps)
         states = (x, *(step.value for step in steps))
         return Path(z, self._log_base(z) + log_ratio, states, log_choice)

@@ -26,10 +26,6 @@ def normal():
     return dist.Normal(torch.tensor([0.3, -0.2, 0.1]), torch.tensor([0.9, 0.85, 1.0])).to_event(1)
 
 
-def narrow():
-    return dist.Normal(torch.tensor([0.3, -0.2, 0.1]), 0.7).to_event(1)
-
-
 def coins():
     return dist.Bernoulli(torch.tensor([0.3, 0.6, 0.5])).to_event(1)
 
@@ -142,7 +138,7 @@ LAYERS = {
     "Residual": Case(lambda: snf.Residual(DIM, 2, lipschitz=0.5, **SMALL)),
     "Glow": Case(lambda: snf.glow_step(DIM, 2, **SMALL)),
     "FromTransform": Case(lambda: snf.FromTransform(transforms.householder(DIM))),
-    "FromTransform composed": Case(composed, law=narrow),
+    "FromTransform composed": Case(composed),
     "FromTransform conditional": Case(
         lambda: snf.FromTransform(transforms.conditional_householder(DIM, 2, [8]))
     ),

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pyro_snf.distributions.kernel import SCALAR
-from pyro_snf.distributions.scoring import with_score
+from pyro_snf.distributions.scoring import score_term
 from pyro_snf.seeding import seeded
 
 
@@ -120,7 +120,10 @@ class PathDistribution(TorchDistribution):
         if self.score is None:
             raise ValueError("This step of a reverse chain can only score the value that it drew.")
         shape = torch.broadcast_shapes(value.shape[:-1], self.shape()[:-1])
-        return with_score(*self._summed(*self.score(value.expand(*shape, -1))))
+        log_density, log_choice = self._summed(*self.score(value.expand(*shape, -1)))
+        if isinstance(log_choice, Tensor):
+            return log_density + score_term(log_density, log_choice)
+        return log_density
 
     def log_prob(self, value: Tensor) -> Tensor:
         value, sources = extract_provenance(value)

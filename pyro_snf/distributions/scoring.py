@@ -54,17 +54,15 @@ def check_value(distribution: Distribution, value: Tensor, name: str) -> None:
         )
 
 
-def with_score(cost: Tensor, log_choice: Tensor | float, dim: int | None = None) -> Tensor:
-    """``cost``, with the term that makes its gradient unbiased across the choices behind it.
+def score_term(cost: Tensor, log_choice: Tensor, dim: int | None = None) -> Tensor:
+    """A zero whose gradient is what ``cost`` owes to the choices behind it.
 
     Each entry's baseline is the mean of the others along ``dim``, or of all the others, which
     its own choices do not affect.
     """
-    if not isinstance(log_choice, Tensor):
-        return cost
     advantage = cost.detach()
     count = cost.numel() if dim is None else cost.shape[dim]
     if count > 1:
         advantage = (advantage - advantage.mean(dim)) * (count / (count - 1))
     advantage = torch.where(advantage.isfinite(), advantage, 0.0)
-    return cost + advantage * (log_choice - log_choice.detach())
+    return advantage * (log_choice - log_choice.detach())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pyro_snf.annealing import Beta, Bridge, Schedule
 from pyro_snf.conditioning import given
 from pyro_snf.core import NO_CONTEXT, Context, Layer, Move, Stage, Step, combine
-from pyro_snf.distributions.adjusted import HMCKernel, MALAKernel, MetropolisKernel
+from pyro_snf.distributions.adjusted import AdjustedKernel, HMCKernel, MALAKernel, MetropolisKernel
 from pyro_snf.distributions.dynamics import half_square, leapfrog, log_standard_normal
 from pyro_snf.distributions.kernel import Kernel
 from pyro_snf.distributions.unadjusted import MAX_DRIFT, LangevinKernel, Refresh
@@ -30,7 +30,7 @@ class MCMCLayer(Layer):
         dimension is not the data's.
     """
 
-    kernel: ClassVar[type[Kernel]]
+    kernel: ClassVar[type[Kernel]] = Kernel
 
     def __init__(
         self,
@@ -73,6 +73,13 @@ class MCMCLayer(Layer):
             step = self.kernel(x, bridge, step_size, beta, **self.options).transition()
             x = step.value
             yield step
+
+    def log_invariant(self, x: Tensor, context: Context, backwards: bool) -> Tensor | float:
+        if not issubclass(self.kernel, AdjustedKernel):
+            return 0.0
+        beta = self.betas()[-1 if backwards else 0]
+        point = self._bridge(context).at(self._checked(x), beta, score=self.kernel.uses_force)
+        return point.log_prob(beta).detach()
 
     def stages(self, context: Context) -> Iterator[Stage]:
         bridge, step_size = self._bridge(context), self.step_size

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from pyro_snf.annealing import check_log_density
-from pyro_snf.distributions.scoring import with_score
+from pyro_snf.core import Ledger
+from pyro_snf.data import as_input
+from pyro_snf.distributions.scoring import score_term
 from pyro_snf.flow import SNF
 
 
@@ -13,8 +15,9 @@ def forward_kl(flow: SNF, data: Tensor, condition: Tensor | None = None) -> Tens
 
     It bounds the negative log-likelihood from above, and equals it for a deterministic flow.
     """
-    path = flow.pull(data, condition)
-    return _mean(with_score(-path.log_density, path.log_choice))
+    ledger = Ledger()
+    path = flow.chains(condition).pull(as_input(data, flow), ledger)
+    return _mean(-path.log_density, ledger, None)
 
 
 def reverse_kl(flow: SNF, num_particles: int, condition: Tensor | None = None) -> Tensor:
@@ -22,15 +25,17 @@ def reverse_kl(flow: SNF, num_particles: int, condition: Tensor | None = None) -
     chains = flow.chains(condition)
     if chains.target is None:
         raise ValueError("reverse_kl needs a target: build the flow with SNF(..., target=...).")
-    path = chains.push(torch.Size([num_particles, *chains.batch_shape]))
+    ledger = Ledger()
+    path = chains.push(torch.Size([num_particles, *chains.batch_shape]), ledger)
     log_target = chains.target(path.value)
     check_log_density(log_target, path.value, "target")
     # Each condition has its own evidence, and so its own baseline.
     across = 0 if num_particles > 1 else None
-    return _mean(with_score(path.log_density - log_target, path.log_choice, across))
+    return _mean(path.log_density - log_target, ledger, across)
 
 
-def _mean(cost: Tensor) -> Tensor:
+def _mean(cost: Tensor, ledger: Ledger, across: int | None) -> Tensor:
     if not cost.numel():
         raise ValueError("The loss needs at least one row or particle.")
-    return cost.mean()
+    terms = [score_term(cost - settled, choice, across) for choice, settled in ledger.choices]
+    return sum(terms, cost).mean()
