@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from pyro_snf.conditioning import checked
 from pyro_snf.layers.bijection import OneWayFast
 from pyro_snf.layers.networks import HIDDEN
 
-#: The steepest slope of SiLU, rounded up.
-_SLOPE = 1.1
+#: The activation is sin(f x) / f. It keeps more slope and curvature than SiLU, and trains faster.
+_FREQUENCY = 2.0
 
 
 class Residual(OneWayFast):
@@ -88,15 +88,14 @@ class _Contraction(NamedTuple):
     def apply(self, x: Tensor) -> Tensor:
         hidden = linear(x, self.weights[0]) + self.biases[0]
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            hidden = linear(silu(hidden) / _SLOPE, weight, bias)
+            hidden = linear((_FREQUENCY * hidden).sin() / _FREQUENCY, weight, bias)
         return hidden
 
     def linearise(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x + g(x), and its Jacobian."""
         hidden, tangents = linear(x, self.weights[0]) + self.biases[0], self.weights[0].T
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            gate = hidden.sigmoid()
-            slope = gate * (1 + hidden * (1 - gate)) / _SLOPE
-            tangents = linear(tangents * slope.unsqueeze(-2), weight)
-            hidden = linear(hidden * gate / _SLOPE, weight, bias)
+            phase = _FREQUENCY * hidden
+            tangents = linear(tangents * phase.cos().unsqueeze(-2), weight)
+            hidden = linear(phase.sin() / _FREQUENCY, weight, bias)
         return x + hidden, tangents.mT + torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
