@@ -6,6 +6,7 @@ eight conditional couplings, and take the same steps of L_SNF on fresh pairs.
 """
 
 import argparse
+import math
 import time
 
 import pyro.distributions as dist
@@ -13,7 +14,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from benchmarks.timing import on_each_core
-from pyro_snf import MALA, SNF, coupling_block, train
+from pyro_snf import MALA, SNF, Coupling, Langevin, Permute, train
 from pyro_snf.recipes import standard_normal
 
 DIM, MODES, VARIANCE, NOISE = 100, 5, 1e-4, 0.05
@@ -44,8 +45,15 @@ class Problem:
 
 
 def make_flow(problem, stochastic):
-    layers = [coupling_block(DIM, DIM, hidden=(128, 128)) for _ in range(4)]
+    layers = []
+    for _ in range(8):
+        layers += [Coupling(DIM, DIM, hidden=(128, 128)), Permute(DIM, torch.randperm(DIM))]
     if stochastic:
+        # The modes are 100 times narrower than the base. Each Langevin step, as long as the
+        # bridge's variance at its beta, narrows them by part of that.
+        for beta in torch.logspace(math.log10(3 * VARIANCE), 0, 4).tolist():
+            variance = 1 / (1 - beta + beta / VARIANCE)
+            layers.append(Langevin(variance, 1, beta, max_drift=50).requires_grad_(False))
         layers.append(MALA(5e-5, 3).requires_grad_(False))
     return SNF(standard_normal(DIM), layers, problem.log_joint)
 
@@ -80,7 +88,7 @@ def run(name, seed, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--steps", type=int, default=16_000)
     args = parser.parse_args()
     names = ["exact draws", "conditional SNF", "couplings alone"]
     results = list(on_each_core(run, [(name, args.seed, args.steps) for name in names]))
