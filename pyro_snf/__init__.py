@@ -24,9 +24,11 @@ from pyro_snf.layers.networks import BernoulliNet, GaussianNet
 from pyro_snf.layers.residual import Residual
 from pyro_snf.layers.surjections import Abs, Augment, Dequantize, Slice, Sort
 from pyro_snf.layers.vae import VAELayer
+from pyro_snf.objectives.iwae.loss import TraceIWAE
 from pyro_snf.objectives.kl import forward_kl, reverse_kl
 from pyro_snf.objectives.pair import as_model_guide
-from pyro_snf.plots import plot_layers
+from pyro_snf.objectives.snr import gradient_snr
+from pyro_snf.plots import plot_layers, plot_snr
 from pyro_snf.posterior.diagnostics import Diagnostics
 from pyro_snf.posterior.result import Result
 from pyro_snf.recipes import (
@@ -39,11 +41,13 @@ from pyro_snf.recipes import (
     residual_flow,
 )
 from pyro_snf.training import train
+from pyro_snf.vae import VAE
 
 __all__ = [
     "HMC",
     "MALA",
     "SNF",
+    "VAE",
     "Abs",
     "ActNorm",
     "Affine",
@@ -79,6 +83,7 @@ __all__ = [
     "SlowPathWarning",
     "Sort",
     "Step",
+    "TraceIWAE",
     "Underdamped",
     "UnderdampedKernel",
     "VAELayer",
@@ -91,7 +96,9 @@ __all__ = [
     "forward_kl",
     "glow_flow",
     "glow_step",
+    "gradient_snr",
     "plot_layers",
+    "plot_snr",
     "residual_flow",
     "reverse_kl",
     "train",

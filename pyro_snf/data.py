@@ -46,6 +46,21 @@ def as_rows(values: Any, module: nn.Module, name: str) -> Tensor:
     return rows
 
 
+def as_conditions(values: Any, module: nn.Module, rows: int | None, size: int = 0) -> Tensor:
+    """One condition for each of ``rows``, or for as many as there are.
+
+    A vector is the condition of all rows. Where that could be a column, ``size`` must settle it.
+    """
+    if np.ndim(values) == 1 and size == 1:
+        values = as_input(values, module).unsqueeze(-1)
+    elif np.ndim(values) == 1 and (len(values) != rows or len(values) == size):
+        values = as_input(values, module).unsqueeze(0)
+    table = as_rows(values, module, "conditions")
+    if rows is not None and len(table) not in (1, rows):
+        raise ValueError(f"There are {rows} rows of data, but {len(table)} conditions.")
+    return table if rows is None else table.expand(rows, -1)
+
+
 def batches(data: Any, condition: Any, size: int, module: nn.Module) -> Iterator[Batch]:
     """Batches of data and conditions without end. Either may be absent."""
     if isinstance(data, Iterable) and not _is_array(data):
@@ -56,10 +71,8 @@ def batches(data: Any, condition: Any, size: int, module: nn.Module) -> Iterator
         return _from_loader(data, module)
     rows = None if data is None else as_rows(data, module, "data")
     if condition is not None:
-        if np.ndim(condition) == 1 and (rows is None or len(condition) != len(rows)):
-            condition = as_input(condition, module).expand(1 if rows is None else len(rows), -1)
-        condition = as_rows(condition, module, "conditions")
-    return _shuffled(_paired(rows, condition), size)
+        condition = as_conditions(condition, module, None if rows is None else len(rows))
+    return _shuffled((rows, condition), size)
 
 
 def _is_array(data: Any) -> bool:
@@ -71,12 +84,6 @@ def _is_array(data: Any) -> bool:
 def _first_items(data: list[Any] | tuple[Any, ...]) -> list[Any]:
     first = data[0] if data else []
     return list(first) if isinstance(first, list | tuple) else [first]
-
-
-def _paired(rows: Tensor | None, condition: Tensor | None) -> Batch:
-    if rows is not None and condition is not None and len(rows) != len(condition):
-        raise ValueError(f"There are {len(rows)} rows of data, but {len(condition)} conditions.")
-    return rows, condition
 
 
 def _shuffled(tables: Batch, size: int) -> Iterator[Batch]:
@@ -103,9 +110,8 @@ def _from_loader(loader: Iterable[Any], module: nn.Module) -> Iterator[Batch]:
                 raise ValueError(
                     f"A batch must be data or (data, condition), but has {len(parts)} parts."
                 )
-            if len(parts) == 2 and np.ndim(parts[1]) == 1:  # labels
-                parts[1] = as_input(parts[1], module).unsqueeze(-1)
-            condition = as_rows(parts[1], module, "batch's conditions") if parts[1:] else None
-            yield _paired(as_rows(parts[0], module, "batch's data"), condition)
+            rows = as_rows(parts[0], module, "batch's data")
+            # A vector here holds the rows' labels.
+            yield rows, as_conditions(parts[1], module, len(rows), 1) if parts[1:] else None
         if empty:
             raise ValueError("The loader has no more batches. Give more, or take fewer steps.")

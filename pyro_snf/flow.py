@@ -9,6 +9,7 @@ from pyro.ops.provenance import extract_provenance
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_snf import store
 from pyro_snf.annealing import Bridge, LogDensity
 from pyro_snf.conditioning import given
 from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine
@@ -129,8 +130,15 @@ class SNF(nn.Module):
         if self._dim is None:
             self._dim = drawn_dim(chains.draw, chains.batch_shape)
         exact = not self.layers.random_pull and getattr(chains.base, "exact", True)
+        start = chains.base if exact and not self.layers.random_push else None
         return PathDistribution(
-            chains.draw, chains.score, chains.batch_shape, self._dim, exact=exact, sources=sources
+            chains.draw,
+            chains.score,
+            chains.batch_shape,
+            self._dim,
+            exact=exact,
+            start=start,
+            sources=sources,
         )
 
     def chains(self, condition: Tensor | None = None, target: Target | None = None) -> Chains:
@@ -152,6 +160,10 @@ class SNF(nn.Module):
     def learnt(self) -> nn.Module:
         """The parts that training changes: all but the target."""
         return nn.ModuleDict({k: part for k, part in self.named_children() if k != "target"})
+
+    def __getstate__(self) -> dict[str, Any]:
+        store.make_picklable(self)
+        return super().__getstate__()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A distribution is no module, so .to() and .double() would leave the base behind.

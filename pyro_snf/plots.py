@@ -1,6 +1,7 @@
-"""Pictures of flows. They need matplotlib: ``pip install pyro_snf[plot]``."""
+"""Pictures of flows and gradients. They need matplotlib, which is the ``plot`` extra."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from pyro_snf.flow import SNF
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _COLUMNS = 5
@@ -52,3 +54,33 @@ def plot_layers(
         else:
             axes.hist(state[finite, min(*coordinates, state.shape[1] - 1)], bins=50, density=True)
     return figure
+
+
+def plot_snr(
+    ratios: Mapping[int, Mapping[str, Tensor]],
+    repeats: int | None = None,
+    *,
+    label: str = "",
+    axes: "Axes | None" = None,
+) -> "Axes":
+    """Each parameter's mean signal-to-noise ratio against the number of particles.
+
+    :param ratios: what :func:`gradient_snr` gave, for each number of particles.
+    :param repeats: draws the floor below which that many repeats cannot see.
+    :param label: added to the parameters' names, to tell losses apart on the same ``axes``.
+    """
+    import matplotlib.pyplot as plt
+
+    if not ratios:
+        raise ValueError("Pass {num_particles: gradient_snr(...)}, with at least one entry.")
+    axes = plt.figure(layout="constrained").add_subplot() if axes is None else axes
+    for name in dict.fromkeys(name for each in ratios.values() for name in each):
+        counts = sorted(count for count in ratios if name in ratios[count])
+        means = [ratios[count][name].mean().item() for count in counts]
+        # Matplotlib reads dollars as mathematics, and hides labels that start with "_".
+        axes.loglog(counts, means, "o-", label=f" {name} {label}".rstrip().replace("$", r"\$"))
+    if repeats is not None:
+        axes.axhline(repeats**-0.5, color="grey", linestyle=":", label=" floor")
+    axes.set(xlabel="particles", ylabel="signal-to-noise ratio")
+    axes.legend()
+    return axes

@@ -71,3 +71,9 @@ def find(kind: str, module: nn.Module) -> str | None:
     """The name under which the store already holds ``module``, if it does."""
     names = {match[1] for key in pyro.get_param_store() if (match := _match(kind, key))}
     return next((name for name in sorted(names) if holds(name, module)), None)
+
+
+def make_picklable(module: nn.Module) -> None:
+    """Drop the weak references that ``pyro.param`` adds to parameters. It adds them again."""
+    for parameter in module.parameters():
+        vars(parameter).pop("unconstrained", None)

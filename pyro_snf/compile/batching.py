@@ -28,22 +28,22 @@ _BUFFERS = {
 
 
 def vectorize(
-    fn: Callable[[Tensor], Any], x: Tensor, *, random: bool = False, buffers: bool = False
+    fn: Callable[..., Any], x: Tensor, *more: Any, random: bool = False, buffers: bool = False
 ) -> Any:
-    """``fn`` on each row of ``x``, in one pass.
+    """``fn`` on each row of ``x``, and of any ``more`` tensors or dicts of them, in one pass.
 
     :param random: whether ``fn`` may draw random numbers, which then differ between rows.
     :param buffers: give each row its own copy of the tensors that the user's code allocates, so
         that it can fill them in place.
     """
 
-    def on_row(row: Tensor) -> Any:
+    def on_row(row: Tensor, *rest: Any) -> Any:
         with _PerRow(row, buffers):
-            return fn(row)
+            return fn(row, *rest)
 
     with warnings.catch_warnings():  # vmap's notes on its own internals
         warnings.filterwarnings("ignore", "There is a performance drop|An output with one or more")
-        return torch.vmap(on_row, randomness="different" if random else "error")(x)
+        return torch.vmap(on_row, randomness="different" if random else "error")(x, *more)
 
 
 def calling_module() -> str:

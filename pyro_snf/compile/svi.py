@@ -85,6 +85,12 @@ class CompiledSVI(SVI):
         losses = [warn_if_nan(float(loss), "loss") for loss in outputs[:count]]
         return losses[0] if shape.container is None else shape.container(losses)
 
+    def gradients(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The gradient that a step would follow, for each parameter that has one. None moves."""
+        shape, *outputs = self._gradients(args, kwargs)
+        grads = outputs[len(outputs) - len(shape.params) :]
+        return {name: g for name, g in zip(shape.names, grads, strict=True) if g is not None}
+
     def _loss_and_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         objective = self._objective
         if self._batches and objective.num_particles > 1 and not objective.vectorize_particles:
@@ -132,6 +138,7 @@ class _Outputs(Messenger):
         super().__init__()
         self.old_grads: dict[Tensor, Tensor | None] = {}
         self.params: list[Tensor] = []
+        self.names: list[str] = []
         #: The type of the loss, if it is a tuple of losses.
         self.container: type | None = None
 
@@ -140,6 +147,7 @@ class _Outputs(Messenger):
         if param not in self.old_grads:
             self.old_grads[param], param.grad = param.grad, None
             self.params.append(param)
+            self.names.append(msg["name"])
 
 
 def _differentiate(loss_and_grads: Callable[[], Any]) -> list[Any]:

@@ -2,19 +2,22 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from pyro.distributions.score_parts import ScoreParts
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.distributions.util import sum_rightmost
 from pyro.ops.provenance import extract_provenance, track_provenance
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pyro_snf.distributions.kernel import SCALAR
-from pyro_snf.distributions.scoring import score_term
+from pyro_snf.distributions.scoring import draw, score_term
 from pyro_snf.seeding import seeded
 
 
@@ -36,6 +39,7 @@ class PathDistribution(TorchDistribution):
     :param draw: maps a batch shape to values, log densities and the log-probability of choices.
     :param score: maps values to the last two.
     :param exact: whether ``score`` draws nothing, and is the true log density.
+    :param start: the distribution that bijections alone carry to this one, if there is one.
     :param sources: the sites that TraceGraph_ELBO should know the chain to depend on.
     """
 
@@ -50,9 +54,11 @@ class PathDistribution(TorchDistribution):
         dim: int,
         *,
         exact: bool,
+        start: Distribution | None = None,
         sources: frozenset[str] = frozenset(),
     ) -> None:
         self.draw, self.score, self.exact, self.sources = draw, score, exact, sources
+        self.start = start
         self._weights = WeakTensorKeyDictionary()
         self._last: Tensor | None = None
         super().__init__(batch_shape, torch.Size([dim]), validate_args=False)
@@ -116,11 +122,15 @@ class PathDistribution(TorchDistribution):
             )
         return self._weights[last]
 
-    def _scored(self, value: Tensor) -> Tensor:
+    def weigh(self, value: Tensor) -> Weight:
+        """Score a value by the reverse chain."""
         if self.score is None:
             raise ValueError("This step of a reverse chain can only score the value that it drew.")
         shape = torch.broadcast_shapes(value.shape[:-1], self.shape()[:-1])
-        log_density, log_choice = self._summed(*self.score(value.expand(*shape, -1)))
+        return self._summed(*self.score(value.expand(*shape, -1)))
+
+    def _scored(self, value: Tensor) -> Tensor:
+        log_density, log_choice = self.weigh(value)
         if isinstance(log_choice, Tensor):
             return log_density + score_term(log_density, log_choice)
         return log_density
@@ -153,3 +163,17 @@ def drawn_dim(draw: Draw, batch_shape: torch.Size) -> int:
     """The size of the vectors drawn, by a trial that no generator, graph or recording notices."""
     with _disable_current_modes(), torch.no_grad(), seeded(0):
         return draw(batch_shape)[0].shape[-1]
+
+
+def as_site(distribution: Distribution) -> Distribution:
+    """A distribution over vectors, as one that ``pyro.sample`` takes: torch's own are not."""
+    if isinstance(distribution, TorchDistributionMixin):
+        return distribution
+    return PathDistribution(
+        partial(draw, distribution),
+        lambda value: (distribution.log_prob(value), 0.0),
+        distribution.batch_shape,
+        distribution.event_shape[0],
+        exact=True,
+        start=distribution,
+    )

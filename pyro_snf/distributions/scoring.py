@@ -49,8 +49,8 @@ def check_value(distribution: Distribution, value: Tensor, name: str) -> None:
     if support is not None and inner is not constraints.real and not support.check(value).all():
         raise ValueError(
             f"{name} has the support {inner}, but has to explain values outside it: they run from "
-            f"{value.min():g} to {value.max():g}. Rescale or binarise the data, or choose a "
-            "distribution that covers them."
+            f"{value.min():g} to {value.max():g}. Rescale or binarise the data (grey levels by "
+            "torch.bernoulli(x / 255)), or choose a distribution that covers them."
         )
 
 

@@ -123,8 +123,7 @@ class AutoSNF(nn.Module):
             self._bind(self._density)
 
     def __getstate__(self) -> dict[str, Any]:
-        for parameter in self.parameters():
-            vars(parameter).pop("unconstrained", None)  # a weak reference that pyro.param adds
+        store.make_picklable(self)
         return {**vars(self), "_name": None}
 
     def _enter_store(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -15,12 +15,12 @@ from pyro.poutine.runtime import _DIM_ALLOCATOR
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_snf import sites
 from pyro_snf.annealing import finite
 from pyro_snf.compile.batching import unconstrained
 from pyro_snf.distributions.dynamics import log_standard_normal
-from pyro_snf.guides import sites
 from pyro_snf.guides.centring import Centring
-from pyro_snf.guides.sites import Message
+from pyro_snf.sites import Message
 
 
 class StructureError(ValueError):

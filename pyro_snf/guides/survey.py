@@ -12,11 +12,11 @@ from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch import Tensor
 
+from pyro_snf import sites
 from pyro_snf.compile.batching import unvalidated, vectorize
-from pyro_snf.guides import sites
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call, Done, FlatModel, Latent, StructureError
-from pyro_snf.guides.sites import Message
+from pyro_snf.sites import Message
 from pyro_snf.smc.mixture import Mixture
 
 MAX_DIM = 100_000
@@ -42,7 +42,7 @@ class _PriorDraw(Messenger):
             return
         transform = sites.to_support(msg)
         shape = transform.inverse_shape(msg["fn"].shape())
-        free, real = None, sites.is_unbounded(msg)
+        free, real = None, sites.is_unbounded(msg["fn"])
         if sites.has_prior(msg):
             try:
                 free = transform.inv(msg["fn"].sample()).detach()
@@ -162,7 +162,7 @@ def wide_start(flat: FlatModel) -> Mixture:
                 continue
             if draw.free.keys() == flat.latents.keys():
                 rows.append(torch.cat([x.detach().reshape(-1) for x in draw.free.values()]))
-                real = [sites.is_unbounded(draw.messages[name]) for name in flat.latents]
+                real = [sites.is_unbounded(draw.messages[name]["fn"]) for name in flat.latents]
     if len(rows) < _PRIOR_DRAWS // 4:
         loc, scale = torch.zeros(flat.dim), torch.full((flat.dim,), 2.0)
     else:

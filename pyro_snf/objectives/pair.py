@@ -5,25 +5,24 @@ is the state on the data side of its piece, which is what the guide draws. The m
 same state by one random step, followed by steps that the reverse chain can undo.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyro
 import torch
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.ops.provenance import extract_provenance
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_snf import store
 from pyro_snf.core import Move, Stage, Step, combine
 from pyro_snf.data import as_input
 from pyro_snf.distributions.path import Draw, PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import check_value, draw
 from pyro_snf.flow import SNF, Chains
+from pyro_snf.programs import Paired
 
 
-def as_model_guide(flow: SNF) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def as_model_guide(flow: SNF) -> tuple[nn.Module, nn.Module]:
     """A model and a guide, each of ``(data, condition=None)``.
 
     ``Trace_ELBO`` on them is L_SNF summed over the rows. The latent sites are ``z_0``, ``z_1``,
@@ -32,7 +31,7 @@ def as_model_guide(flow: SNF) -> tuple[Callable[..., Tensor], Callable[..., Tens
     """
     if not isinstance(flow, SNF):
         raise TypeError(f"as_model_guide takes an SNF, not a {type(flow).__name__}.")
-    pair = Pair(flow)
+    pair = _Pair(flow)
     return pair.model, pair.guide
 
 
@@ -45,13 +44,16 @@ class _Piece(NamedTuple):
         return _walk(value, [stage.pull for stage in reversed(self.rest)])
 
 
-class Pair:
+class _Pair(Paired):
     def __init__(self, flow: SNF) -> None:
+        super().__init__()
         self.flow = flow
-        self._name: str | None = None
         self._dims: dict[tuple[str, int], int] = {}
 
-    def model(self, data: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
+    def _stored(self) -> tuple[str, nn.Module]:
+        return "SNF", self.flow.learnt()
+
+    def _run_model(self, data: Tensor | None = None, condition: Tensor | None = None) -> Tensor:
         chains, data, pieces, rows = self._prepare(data, condition)
         value = torch.empty(0)
         with rows:
@@ -65,7 +67,7 @@ class Pair:
                 value = pyro.sample("x", site, obs=data)
         return value
 
-    def guide(self, data: Tensor, condition: Tensor | None = None) -> Tensor:
+    def _run_guide(self, data: Tensor, condition: Tensor | None = None) -> Tensor:
         _, value, pieces, rows = self._prepare(data, condition)
         if value is None:
             raise ValueError("The guide needs data. To generate data, call the model alone.")
@@ -79,7 +81,6 @@ class Pair:
     def _prepare(
         self, data: Any, condition: Tensor | None
     ) -> tuple[Chains, Tensor | None, list[_Piece], Any]:
-        self._register()
         chains = self.flow.chains(condition)
         data = None if data is None else as_input(data, self.flow)
         shape = chains.batch_shape if data is None else data.shape[:-1]
@@ -95,17 +96,6 @@ class Pair:
             else:
                 pieces[-1].rest.append(stage)
         return chains, data, pieces, pyro.plate("rows", shape.numel(), dim=-1)
-
-    def _register(self) -> None:
-        learnt = self.flow.learnt()
-        if self._name is None:
-            self._name = store.find("SNF", learnt)
-        if self._name is None or not store.holds(self._name, learnt):
-            if loaded := store.loaded_state("SNF", self._name):
-                learnt.load_state_dict(loaded[1])
-                store.remove(loaded[0])
-            self._name = store.place("SNF", learnt)
-        store.announce(self._name, learnt)
 
     def _forward_site(self, index: int, chains: Chains, piece: _Piece, start: Tensor) -> Any:
         start, sources = extract_provenance(start)
@@ -155,7 +145,9 @@ class Pair:
         shape = start.shape[:-1]
         score = None if kernel is None else lambda value: (kernel.log_prob(value), 0.0)
         dim = self._dim("guide", index, run, shape)
-        return PathDistribution(run, score, shape, dim, exact=kernel is not None, sources=sources)
+        return PathDistribution(
+            run, score, shape, dim, exact=kernel is not None, start=kernel, sources=sources
+        )
 
     def _dim(self, side: str, index: int, run: Draw, shape: torch.Size) -> int:
         if (side, index) not in self._dims:

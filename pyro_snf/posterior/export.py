@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_snf import sites
 from pyro_snf.compile.batching import unvalidated
-from pyro_snf.guides import sites
 from pyro_snf.guides.density import Density
-from pyro_snf.guides.sites import Message
+from pyro_snf.sites import Message
 
 
 def parameters(density: Density, u: Tensor) -> dict[str, Tensor]:

@@ -39,26 +39,26 @@ def is_latent(msg: Message) -> bool:
 def is_deterministic(msg: Message) -> bool:
     """Whether the site only names a value: ``pyro.deterministic``, or a reparameterised site."""
     masked = isinstance(msg["fn"], MaskedDistribution) and msg["fn"]._mask is False
-    return msg["is_observed"] and masked and isinstance(_core(msg["fn"]), dist.Delta)
+    return msg["is_observed"] and masked and isinstance(core(msg["fn"]), dist.Delta)
 
 
 def is_data(msg: Message) -> bool:
     return (
         msg["is_observed"]
         and not is_deterministic(msg)
-        and not isinstance(_core(msg["fn"]), dist.Unit)
+        and not isinstance(core(msg["fn"]), dist.Unit)
     )
 
 
 def has_prior(msg: Message) -> bool:
     """Whether the site's distribution says anything about where its value lies."""
-    return _mask(msg) is not False and not isinstance(_core(msg["fn"]), dist.ImproperUniform)
+    return mask_of(msg) is not False and not isinstance(core(msg["fn"]), dist.ImproperUniform)
 
 
 def to_support(msg: Message) -> Transform:
     """The bijection from free coordinates to a latent site's support, which may vary by run."""
     name, fn = msg["name"], msg["fn"]
-    if isinstance(_core(fn), dist.Delta):
+    if isinstance(core(fn), dist.Delta):
         raise NotImplementedError(
             f"The latent site {name!r} is a Delta, which has no density. Use pyro.deterministic."
         )
@@ -69,7 +69,7 @@ def to_support(msg: Message) -> Transform:
     except (AttributeError, NotImplementedError) as error:
         raise NotImplementedError(
             f"No bijection is known from the reals to the support of the latent site {name!r}, a "
-            f"{type(_core(fn)).__name__}. Sample a variable with a plainer support and transform "
+            f"{type(core(fn)).__name__}. Sample a variable with a plainer support and transform "
             "it, or use poutine.reparam."
         ) from error
     raise NotImplementedError(
@@ -80,7 +80,7 @@ def to_support(msg: Message) -> Transform:
 
 def location_scale(msg: Message) -> tuple[Tensor, Tensor] | None:
     """The prior's location and scale in free coordinates, if it is of such a family."""
-    fn = _core(msg["fn"])
+    fn = core(msg["fn"])
     return (fn.loc, fn.scale) if isinstance(fn, _LOCATION_SCALE) else None
 
 
@@ -95,7 +95,7 @@ def log_in_support(msg: Message) -> Tensor | float:
 
     An unvalidated ``log_prob`` gives an arbitrary number there.
     """
-    mask = _mask(msg)
+    mask = mask_of(msg)
     if mask is False or not is_data(msg):
         return 0.0
     try:
@@ -113,40 +113,53 @@ def log_in_support(msg: Message) -> Tensor | float:
 
 def _true_support(fn: Any) -> tuple[constraints.Constraint, list[Transform]]:
     """A constraint, and the transforms that take it to the values that ``fn`` can have."""
-    core = _core(fn)
-    if isinstance(core, _PERIODIC):  # these claim the whole line, and repeat on it
+    inner = core(fn)
+    if isinstance(inner, _PERIODIC):  # these claim the whole line, and repeat on it
         return constraints.interval(-math.pi, math.pi), []
     # Unless a subclass knows better, a transformed one claims all that its last transform can give.
-    if getattr(type(core), "support", None) is TransformedDistribution.support and all(
-        t.bijective for t in core.transforms
+    if getattr(type(inner), "support", None) is TransformedDistribution.support and all(
+        t.bijective for t in inner.transforms
     ):
-        support, onward = _true_support(core.base_dist)
+        support, onward = _true_support(inner.base_dist)
         if onward or not _is_real(support):
-            return support, [*onward, *core.transforms]
+            return support, [*onward, *inner.transforms]
     return fn.support, []
 
 
 def _is_real(support: Any) -> bool:
-    return _innermost(support) is constraints.real
+    return innermost(support) is constraints.real
 
 
-def is_unbounded(msg: Message) -> bool:
-    """Whether a latent site's free coordinates are on the scale of its values."""
-    return _is_real(_true_support(msg["fn"])[0])
+def is_unbounded(fn: Any) -> bool:
+    """Whether a distribution's free coordinates are on the scale of its values."""
+    return _is_real(_true_support(fn)[0])
+
+
+def support_may_move(fn: Any) -> bool:
+    """Whether a distribution's parameters may set the edges of its support."""
+    try:
+        support, onward = _true_support(fn)
+    except (AttributeError, NotImplementedError):
+        return True
+    return support is None or bool(onward) or _has_tensor_bound(support)
+
+
+def is_transformed(fn: Any) -> bool:
+    return isinstance(core(fn), TransformedDistribution)
 
 
 def _has_tensor_bound(support: Any) -> bool:
-    bounds = getattr(_innermost(support), "__dict__", {})
+    bounds = getattr(innermost(support), "__dict__", {})
     return any(isinstance(bound, Tensor) for bound in bounds.values())
 
 
-def _innermost(support: Any) -> Any:
+def innermost(support: Any) -> Any:
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support
 
 
-def _mask(msg: Message) -> Tensor | bool | None:
+def mask_of(msg: Message) -> Tensor | bool | None:
     """The site's mask; False as well where a distribution's own mask lies within an event."""
     mask, fn, outermost = msg["mask"], msg["fn"], True
     while isinstance(fn, Independent | MaskedDistribution):
@@ -159,7 +172,7 @@ def _mask(msg: Message) -> Tensor | bool | None:
     return mask
 
 
-def _core(fn: Any) -> Any:
+def core(fn: Any) -> Any:
     while isinstance(fn, Independent | MaskedDistribution):
         fn = fn.base_dist
     return fn

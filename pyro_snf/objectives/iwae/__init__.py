@@ -1,0 +1,1 @@
+"""The importance-weighted bound on any model and guide."""
