@@ -5,6 +5,7 @@ from pyro_snf.compile.captured import SlowPathWarning
 from pyro_snf.compile.svi import CompiledSVI
 from pyro_snf.core import Chain, Context, Layer, Reversed, Step
 from pyro_snf.distributions import (
+    EulerKernel,
     HMCKernel,
     LangevinKernel,
     MALAKernel,
@@ -18,15 +19,21 @@ from pyro_snf.layers.adapter import FromTransform
 from pyro_snf.layers.autoregressive import Autoregressive
 from pyro_snf.layers.bijection import Bijection
 from pyro_snf.layers.coupling import Coupling
+from pyro_snf.layers.diffusion import Diffusion
+from pyro_snf.layers.fields import DriftNet, LinearDrift, NoiseNet, ScoreNet, TimeNet
 from pyro_snf.layers.linear import ActNorm, Affine, LULinear, Permute
-from pyro_snf.layers.mcmc import HMC, MALA, Langevin, Metropolis, Underdamped
+from pyro_snf.layers.mcmc import HMC, MALA, Metropolis
 from pyro_snf.layers.networks import BernoulliNet, GaussianNet
 from pyro_snf.layers.residual import Residual
 from pyro_snf.layers.surjections import Abs, Augment, Dequantize, Slice, Sort
+from pyro_snf.layers.unadjusted import Langevin, Underdamped
 from pyro_snf.layers.vae import VAELayer
+from pyro_snf.layers.warped import Warped
 from pyro_snf.objectives.iwae.loss import TraceIWAE
 from pyro_snf.objectives.kl import forward_kl, reverse_kl
+from pyro_snf.objectives.log_variance import log_variance
 from pyro_snf.objectives.pair import as_model_guide
+from pyro_snf.objectives.score_matching import score_matching
 from pyro_snf.objectives.snr import gradient_snr
 from pyro_snf.plots import plot_layers, plot_snr
 from pyro_snf.posterior.diagnostics import Diagnostics
@@ -36,9 +43,11 @@ from pyro_snf.recipes import (
     autoregressive_flow,
     coupling_block,
     coupling_flow,
+    diffusion_flow,
     glow_flow,
     glow_step,
     residual_flow,
+    score_sde,
 )
 from pyro_snf.training import train
 from pyro_snf.vae import VAE
@@ -63,6 +72,9 @@ __all__ = [
     "Coupling",
     "Dequantize",
     "Diagnostics",
+    "Diffusion",
+    "DriftNet",
+    "EulerKernel",
     "FromTransform",
     "GaussianNet",
     "HMCKernel",
@@ -70,36 +82,45 @@ __all__ = [
     "Langevin",
     "LangevinKernel",
     "Layer",
+    "LinearDrift",
     "MALAKernel",
     "Metropolis",
     "MetropolisKernel",
+    "NoiseNet",
     "Path",
     "Permute",
     "Residual",
     "Result",
     "Reversed",
     "Schedule",
+    "ScoreNet",
     "Slice",
     "SlowPathWarning",
     "Sort",
     "Step",
+    "TimeNet",
     "TraceIWAE",
     "Underdamped",
     "UnderdampedKernel",
     "VAELayer",
+    "Warped",
     "annealed_flow",
     "as_model_guide",
     "autoregressive_flow",
     "coupling_block",
     "coupling_flow",
+    "diffusion_flow",
     "fit",
     "forward_kl",
     "glow_flow",
     "glow_step",
     "gradient_snr",
+    "log_variance",
     "plot_layers",
     "plot_snr",
     "residual_flow",
     "reverse_kl",
+    "score_matching",
+    "score_sde",
     "train",
 ]

@@ -43,34 +43,47 @@ def joined(owner: Any, x: Tensor, condition: Tensor | None) -> Tensor:
     return torch.cat([x, checked(owner, x, condition).expand(*x.shape[:-1], -1)], -1)
 
 
-def given(fn: Callable[..., Result], condition: Tensor | None) -> Callable[[Tensor], Result]:
-    """``fn`` as a function of the value alone.
+def given(
+    fn: Callable[..., Result], condition: Tensor | None, place: int = 1
+) -> Callable[..., Result]:
+    """``fn`` as a function of its first ``place`` arguments, the first of which is the value.
 
-    It is shown the condition if its second argument has no default, or is named ``condition``.
+    It is shown the condition if its next argument has no default, or is named ``condition``.
     """
-    second = _second_argument(fn)
+    argument = _argument(fn, place)
     name = getattr(fn, "__name__", type(fn).__name__)
-    if second is None:
+    if argument is None:
         return fn
-    required = second.default is second.empty
+    required = argument.default is argument.empty
     if condition is None:
         if required:
-            raise ValueError(f"{name} takes a condition, {second.name}, and was given none.")
+            raise ValueError(f"{name} takes a condition, {argument.name}, and was given none.")
         return fn
-    if required or second.name == "condition":
-        return lambda x: fn(x, spread(name, x, condition))
-    if second.default is None:
+    if required or argument.name == "condition":
+        return lambda x, *rest: fn(x, *rest, spread(name, x, condition))
+    if argument.default is None:
         raise TypeError(
-            f"It is unclear whether the argument {second.name}=None of {name} is the condition. "
+            f"It is unclear whether the argument {argument.name}=None of {name} is the condition. "
             "If so, name it condition or remove its default. If not, make it keyword-only."
         )
     return fn
 
 
-def _second_argument(fn: Callable[..., Any]) -> inspect.Parameter | None:
+def field_at(
+    fn: Callable[..., Tensor], name: str, x: Tensor, t: Tensor, condition: Tensor | None
+) -> Tensor:
+    """A function of position and time, which is given one time for each row."""
+    value = given(fn, condition, 2)(x, t.expand(*x.shape[:-1], 1))
+    if not isinstance(value, Tensor) or value.shape != x.shape:
+        found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"{name} must give a tensor like x, of shape {tuple(x.shape)}: {found}.")
+    return value
+
+
+def _argument(fn: Callable[..., Any], place: int) -> inspect.Parameter | None:
     try:
         parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters
     except ValueError:  # a builtin
         return None
     positional = [p for p in parameters.values() if p.kind in _POSITIONAL]
-    return positional[1] if len(positional) > 1 else None
+    return positional[place] if len(positional) > place else None

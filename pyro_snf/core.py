@@ -25,6 +25,9 @@ class Context(NamedTuple):
 
     bridge: Bridge | None = None
     condition: Tensor | None = None
+    #: How diffusions are to be solved, if not as they were built.
+    steps: int | None = None
+    ode: bool = False
 
 
 NO_CONTEXT = Context()

@@ -13,9 +13,11 @@ from pyro_snf import store
 from pyro_snf.annealing import Bridge, LogDensity
 from pyro_snf.conditioning import given
 from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine
-from pyro_snf.data import as_input
+from pyro_snf.data import as_conditions, as_input, as_rows
 from pyro_snf.distributions.path import PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import draw, over_vectors
+from pyro_snf.evaluation import chunks, evaluating, log_mean_weight
+from pyro_snf.layers.diffusion import Diffusion, checked_steps
 
 Target = Callable[..., Tensor]
 
@@ -41,13 +43,15 @@ class Chains(NamedTuple):
     layers: Chain
     target: LogDensity | None
     condition: Tensor | None
+    steps: int | None = None
+    ode: bool = False
 
     @property
     def batch_shape(self) -> torch.Size:
         return torch.Size() if self.condition is None else self.condition.shape[:-1]
 
     def context(self) -> Context:
-        return Context(Bridge(self.target, self._log_base), self.condition)
+        return Context(Bridge(self.target, self._log_base), self.condition, self.steps, self.ode)
 
     def _log_base(self, z: Tensor) -> Tensor:
         if z.shape[-1:] != self.base.event_shape:
@@ -117,6 +121,56 @@ class SNF(nn.Module):
     def pull(self, x: Tensor, condition: Tensor | None = None) -> Path:
         """Draw one path from each row of ``x`` back to the latent."""
         return self.chains(condition).pull(as_input(x, self))
+
+    def sample(
+        self,
+        n: int,
+        condition: Tensor | None = None,
+        *,
+        steps: int | None = None,
+        ode: bool = False,
+    ) -> Tensor:
+        """``n`` draws, with no gradient.
+
+        :param steps: the number of steps for the flow's diffusions, in place of their own.
+        :param ode: let them follow the probability-flow ODE, which needs fewer steps.
+        """
+        with evaluating(self):
+            return self._solved(condition, steps, ode).push(torch.Size([n])).value
+
+    def log_likelihood(
+        self,
+        data: Any,
+        condition: Any = None,
+        *,
+        num_particles: int = 100,
+        steps: int | None = None,
+    ) -> Tensor:
+        """Each row's log density, from that many reverse paths. It errs low on average.
+
+        It is exact, and takes one path, if ``pull`` draws nothing. ``steps`` is as in `sample`.
+        """
+        rows = as_rows(data, self, "data")
+        if condition is not None:
+            condition = as_conditions(condition, self, len(rows))
+        particles = num_particles if self.layers.random_pull else min(num_particles, 1)
+
+        def estimate(x: Tensor, condition: Tensor | None) -> Tensor:
+            pull = self._solved(condition, steps, False).pull
+            return log_mean_weight(
+                lambda shape: pull(x.expand(*shape, -1)).log_density, x, x.shape[1], particles
+            )
+
+        with evaluating(self):
+            parts = chunks(rows, condition, rows.shape[1], particles)
+            return torch.cat([estimate(*part) for part in parts])
+
+    def _solved(self, condition: Tensor | None, steps: int | None, ode: bool) -> Chains:
+        if steps is not None:
+            checked_steps(steps)
+        if (steps or ode) and not any(isinstance(part, Diffusion) for part in self.modules()):
+            raise ValueError("steps and ode are for Diffusion layers, and this flow has none.")
+        return self.chains(condition)._replace(steps=steps, ode=ode)
 
     def forward(
         self, condition: Tensor | None = None, target: Target | None = None

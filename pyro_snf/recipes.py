@@ -7,14 +7,16 @@ import pyro.distributions as dist
 import torch
 
 from pyro_snf.annealing import Schedule
-from pyro_snf.core import Chain, Layer
+from pyro_snf.core import Chain, Layer, Reversed
 from pyro_snf.flow import SNF, Target
 from pyro_snf.layers.autoregressive import Autoregressive
 from pyro_snf.layers.coupling import Coupling
+from pyro_snf.layers.diffusion import Diffusion
 from pyro_snf.layers.elementwise import Kind
+from pyro_snf.layers.fields import DriftNet, Field, LinearDrift, ScoreNet
 from pyro_snf.layers.linear import ActNorm, LULinear, Permute
-from pyro_snf.layers.mcmc import Underdamped
 from pyro_snf.layers.residual import Residual
+from pyro_snf.layers.unadjusted import Underdamped
 
 
 def coupling_block(dim: int, context_dim: int = 0, kind: Kind = "affine", **options: Any) -> Chain:
@@ -112,6 +114,27 @@ def annealed_flow(
         layers.append(coupling_block(dim, context_dim, kind, **options))
         layers.append(move(torch.full((dim,), step_size), steps, schedule))
     return SNF(standard_normal(dim), layers, target)
+
+
+def diffusion_flow(
+    dim: int, context_dim: int = 0, *, steps: int = 50, hidden: Sequence[int] = (128, 128, 128)
+) -> SNF:
+    """Zhang and Chen's diffusion normalizing flow: drift and score are learnt, by L_SNF."""
+    return _noising(DriftNet(dim, context_dim, hidden=(32, 32)), dim, context_dim, steps, hidden)
+
+
+def score_sde(
+    dim: int, context_dim: int = 0, *, steps: int = 200, hidden: Sequence[int] = (128, 128, 128)
+) -> SNF:
+    """Song et al.'s variance-preserving SDE: fixed noising, and a score for ``score_matching``."""
+    return _noising(LinearDrift(), dim, context_dim, steps, hidden)
+
+
+def _noising(drift: Field, dim: int, context_dim: int, steps: int, hidden: Sequence[int]) -> SNF:
+    # The noise is constant and the steps grow, so both kernels of a step have one variance.
+    score = ScoreNet(dim, context_dim, hidden=hidden, octaves=min(6, 16 // max(dim, 1)))
+    layer = Diffusion(drift, score, 2**0.5, steps, duration=3.0, power=3.0)
+    return SNF(standard_normal(dim), [Reversed(layer), ActNorm(dim)])
 
 
 def standard_normal(dim: int) -> dist.Distribution:

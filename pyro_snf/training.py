@@ -30,6 +30,8 @@ def train(
     steps: int = 1000,
     batch_size: int = 128,
     reverse_weight: float | None = None,
+    data_loss: Callable[[SNF, Tensor, Tensor | None], Tensor] = forward_kl,
+    target_loss: Callable[[SNF, int, Tensor | None], Tensor] = reverse_kl,
     lr: float = 0.003,
     optimizer: torch.optim.Optimizer | None = None,
     callback: Callable[[int, float], bool | None] | None = None,
@@ -43,6 +45,8 @@ def train(
     :param condition: one row for each row of data. Without data, the conditions to train for.
     :param batch_size: the rows taken from an array, and the paths for ``reverse_kl``, in a step.
     :param reverse_weight: w. The default is 0 with data, and 1 without.
+    :param data_loss: takes the place of ``forward_kl``, as :func:`score_matching` can.
+    :param target_loss: takes the place of ``reverse_kl``, as :func:`log_variance` can.
     :param lr: Adam's rate at the start. It falls along a cosine.
     :param optimizer: a torch optimiser to use as it is, in place of that Adam.
     :param callback: called with the number of steps taken and the loss. True stops the training.
@@ -62,16 +66,17 @@ def train(
     def gradients(rows: Tensor | None, conditions: Tensor | None) -> list[Any]:
         terms = []
         if rows is not None and weight < 1:
-            terms.append((1 - weight) * forward_kl(flow, rows, conditions))
+            terms.append((1 - weight) * data_loss(flow, rows, conditions))
         if weight > 0:
             each = batch_size if conditions is None else max(1, batch_size // len(conditions))
-            terms.append(weight * reverse_kl(flow, each, conditions))
+            terms.append(weight * target_loss(flow, each, conditions))
         loss = sum(terms[1:], terms[0])
         grads = torch.autograd.grad(loss, params, allow_unused=True, materialize_grads=True)
         flat = torch.cat([grad.reshape(-1) for grad in grads])
         return [torch.stack([loss.detach(), flat.norm()]), flat]
 
-    captured = Captured(gradients, "The training step", [flow], patience=2, expected_calls=steps)
+    watched = [flow, data_loss, target_loss]
+    captured = Captured(gradients, "The training step", watched, patience=2, expected_calls=steps)
     update = _Update(optimizer, params)
     losses: list[float] = []
     with (

@@ -1,9 +1,7 @@
 """A ready variational autoencoder."""
 
-import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import pyro
@@ -18,6 +16,7 @@ from pyro_snf.core import Context, Layer
 from pyro_snf.data import as_conditions, as_rows
 from pyro_snf.distributions.path import PathDistribution, as_site
 from pyro_snf.distributions.scoring import check_value, draw
+from pyro_snf.evaluation import chunks, evaluating, log_mean_weight
 from pyro_snf.flow import SNF
 from pyro_snf.layers.networks import BernoulliNet, GaussianNet
 from pyro_snf.layers.vae import Network, VAELayer
@@ -26,8 +25,6 @@ from pyro_snf.recipes import standard_normal
 from pyro_snf.seeding import seeded
 
 _DECODERS = {"bernoulli": BernoulliNet, "gaussian": GaussianNet}
-#: Numbers decoded at once when scoring: enough to keep the processor busy, and few enough to fit.
-_CHUNK = 1 << 20
 #: Draws behind a mean that has no closed form.
 _MEAN_DRAWS = 64
 
@@ -98,17 +95,17 @@ class VAE(Paired):
 
     def encode(self, data: Any, condition: Any = None, *, sample: bool = False) -> Tensor:
         """Each row's mean latent under the guide, or a draw."""
-        with self._evaluating():
-            chunks = self._chunks(data, condition, _MEAN_DRAWS)
+        with evaluating(self):
+            rows = chunks(*self._data(data, condition), self.data_dim)
             kernel = self._posterior if len(self.refined.layers) else self._encoder
-            return torch.cat([_point(kernel(*chunk), sample) for chunk in chunks])
+            return torch.cat([_point(kernel(*chunk), sample) for chunk in rows])
 
     def decode(self, latents: Any, condition: Any = None, *, sample: bool = False) -> Tensor:
         """The decoder's mean for each row of ``latents``, or a draw."""
         z = as_rows(latents, self, "latents")
-        with self._evaluating():
-            chunks = self._split(z, self._conditions(condition, len(z)), 1)
-            return torch.cat([_point(self._decoded(*chunk), sample) for chunk in chunks])
+        with evaluating(self):
+            rows = chunks(z, self._conditions(condition, len(z)), self.data_dim, 1)
+            return torch.cat([_point(self._decoded(*chunk), sample) for chunk in rows])
 
     def reconstruct(self, data: Any, condition: Any = None, *, sample: bool = False) -> Tensor:
         """Encode and decode, by means or by draws."""
@@ -116,7 +113,7 @@ class VAE(Paired):
 
     def generate(self, n: int, condition: Any = None, *, sample: bool = False) -> Tensor:
         """Decode ``n`` draws from the prior, under one condition or ``n``."""
-        with self._evaluating():
+        with evaluating(self):
             z = self.prior.push(n, self._conditions(condition, n)).value
         return self.decode(z, condition, sample=sample)
 
@@ -124,11 +121,9 @@ class VAE(Paired):
         self, data: Any, condition: Any = None, *, num_particles: int = 5000
     ) -> Tensor:
         """Each row's log-likelihood by importance sampling, which errs low on average."""
-        if operator.index(num_particles) < 1:
-            raise ValueError(f"num_particles must be 1 or more, not {num_particles}.")
-        with self._evaluating(), unvalidated():
-            chunks = self._chunks(data, condition, num_particles)
-            return torch.cat([self._log_evidence(*chunk, num_particles) for chunk in chunks])
+        with evaluating(self), unvalidated():
+            rows = chunks(*self._data(data, condition), self.data_dim, num_particles)
+            return torch.cat([self._log_evidence(*chunk, num_particles) for chunk in rows])
 
     def reconstruction_loss(self, data: Any, condition: Any = None) -> Tensor:
         """A plain autoencoder's loss: minus the log-likelihood at the encoder's mean, summed."""
@@ -140,11 +135,12 @@ class VAE(Paired):
 
     def _log_evidence(self, x: Tensor, condition: Tensor | None, particles: int) -> Tensor:
         posterior, prior = self._posterior(x, condition), self._prior(condition)
-        most, sums = max(1, self._capacity // len(x)), []
-        for done in range(0, particles, most):
-            z, log_q, _ = draw(posterior, torch.Size([min(most, particles - done), len(x)]))
-            sums.append((self._log_joint(prior, z, x, condition) - log_q).logsumexp(0))
-        return torch.stack(sums).logsumexp(0) - math.log(particles)
+
+        def log_weights(shape: torch.Size) -> Tensor:
+            z, log_q, _ = draw(posterior, shape)
+            return self._log_joint(prior, z, x, condition) - log_q
+
+        return log_mean_weight(log_weights, x, self.data_dim, particles)
 
     def _log_joint(self, prior: Any, z: Tensor, x: Tensor, condition: Tensor | None) -> Tensor:
         return prior.log_prob(z) + self._decoded(z, condition).log_prob(x)
@@ -207,7 +203,7 @@ class VAE(Paired):
         condition = self._conditions(condition, len(x))
         # Before the encoder sees them, or its overflow would be blamed.
         if self._example is None:
-            with _disable_current_modes(), self._evaluating(), seeded(0):
+            with _disable_current_modes(), evaluating(self), seeded(0):
                 z = torch.zeros(1, self.latent_dim).to(x)
                 self._example = self._decoded(z, None if condition is None else condition[:1])
         if not sites.support_may_move(self._example) or self._example.event_shape != x.shape[1:]:
@@ -227,32 +223,6 @@ class VAE(Paired):
                 f"size, but was given {found}."
             )
         return table
-
-    @property
-    def _capacity(self) -> int:
-        return max(1, _CHUNK // max(self.data_dim, self.latent_dim, 256))
-
-    def _chunks(self, data: Any, condition: Any, draws: int) -> Iterator[tuple[Tensor, Any]]:
-        return self._split(*self._data(data, condition), draws)
-
-    def _split(
-        self, x: Tensor, condition: Tensor | None, draws: int
-    ) -> Iterator[tuple[Tensor, Any]]:
-        size = max(1, self._capacity // min(draws, _MEAN_DRAWS))
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            yield x[rows], None if condition is None else condition[rows]
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes: dict[nn.Module, bool] = {module: module.training for module in self.modules()}
-        try:
-            self.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
 
 
 def _point(distribution: Distribution, sample: bool) -> Tensor:

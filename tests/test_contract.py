@@ -117,6 +117,19 @@ def tilted(x, condition):
     return -((x - condition[..., :1]) ** 2).sum(-1) / 2
 
 
+def steering():
+    return perturb(snf.TimeNet(DIM, 2, **SMALL), 0.2)
+
+
+def rising(t):
+    return 1.3 + t
+
+
+def diffusion(drift, noise):
+    score = snf.ScoreNet(DIM, 2, octaves=2, **SMALL)
+    return snf.Diffusion(drift, score, noise, 3, duration=0.3, power=1.5)
+
+
 def composed():
     coupling = transforms.affine_coupling(DIM, [8])
     coupling.nn.layers[-1].weight.data *= 0.1
@@ -149,6 +162,20 @@ LAYERS = {
     "Langevin bounded": Case(lambda: snf.Langevin(0.1, steps=2, beta=0.5, max_drift=0.1)),
     "Langevin conditional": Case(lambda: snf.Langevin(0.1, steps=2, target=tilted)),
     "Underdamped": Case(lambda: snf.Underdamped(torch.full((DIM,), 0.4), 3, snf.Schedule(3))),
+    "Langevin controlled": Case(
+        lambda: snf.Langevin(0.1, 2, 0.5, control=steering(), mass=torch.tensor([1.0, 2, 0.7]))
+    ),
+    "Underdamped controlled": Case(
+        lambda: snf.Underdamped(0.4, 3, 0.5, retention=0.5, control=steering(), mass=torch.ones(3))
+    ),
+    "Warped": Case(
+        lambda: snf.Warped(
+            snf.Underdamped(0.3, 2, snf.Schedule(2)),
+            snf.Autoregressive(DIM, 2, fast="push", **SMALL),
+        )
+    ),
+    "Diffusion": Case(lambda: diffusion(snf.DriftNet(DIM, 2, **SMALL), snf.NoiseNet(DIM))),
+    "Diffusion noising": Case(lambda: snf.Reversed(diffusion(snf.LinearDrift(), rising))),
     "VAE": Case(lambda: snf.VAELayer(gaussian(2, DIM), gaussian(DIM, 2)), 2),
     "VAE full": Case(
         lambda: snf.VAELayer(gaussian(1, DIM, covariance="full"), gaussian(DIM, 1)), 1

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pyro_snf.compile.graph import Graph
-from pyro_snf.compile.record import CaptureError, Recorder, active_recorder
+from pyro_snf.compile.record import CHECKPOINTED, CaptureError, Recorder, active_recorder
 from pyro_snf.compile.watch import PLAIN, Unwatched, Watch
 
 # Costs in seconds, measured on a 2 GHz core. Deciding by counts and not by the clock keeps a
@@ -183,7 +183,7 @@ class Captured(Unwatched):
         entry.failures = 0 if entry.calls >= _WORTHWHILE_CALLS else entry.failures + 1
         entry.graph, entry.watch, entry.calls = None, None, 0
         entry.wait = self.patience * 4**entry.failures
-        if entry.failures > 1:
+        if entry.failures > 1 and reason != CHECKPOINTED:  # that was asked for
             self._stuck(reason)
 
     def _refuse(self, entry: _Entry, reason: str) -> None:

@@ -30,6 +30,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 aten = torch.ops.aten
 LIBRARIES = {"numpy", "opt_einsum", "pandas", "pyro", "pyro_snf", "scipy", "torch", "xarray"}
 LIBRARIES |= sys.stdlib_module_names
+#: A graph would merge what is recomputed with the first computation, and so hold all of it.
+CHECKPOINTED = "it saves memory by checkpointing"
 
 
 class CaptureError(Exception):
@@ -98,6 +100,8 @@ class Recorder(TorchDispatchMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            self.failure = CHECKPOINTED
         if self.failure is not None:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:

@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_snf.annealing import Beta, Bridge, Point
 
 LinearMap = Callable[[Tensor], Tensor]
+Control = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 
 #: The bound on a kick under an accept step. It only keeps a diverging trajectory finite.
 FAR_KICK = 1e6
@@ -36,23 +37,26 @@ def leapfrog(
     steps: int = 1,
     max_kick: float = FAR_KICK,
     metric: tuple[LinearMap, LinearMap] | None = None,
+    control: Control | None = None,
 ) -> tuple[Point, Tensor]:
     """Follow Hamilton's equations for ``p_beta``. The map is reversible and keeps volume.
 
     ``metric`` is a matrix L and its transpose, as functions: the momentum has unit mass in
-    the coordinates z, where x = L z.
+    the coordinates z, where x = L z. ``control`` adds to the force at a step's start and at its
+    end; the step is then undone by the one with those two swapped.
     """
 
-    def half_kick(point: Point) -> Tensor:
+    def half_kick(point: Point, side: int) -> Tensor:
         force = point.force(beta)
+        force = force if control is None else force + control[side](point.x)
         return kick(force if metric is None else metric[1](force), step_size, max_kick)
 
-    impulse = half_kick(point)
+    impulse = half_kick(point, 0)
     for _ in range(steps):
         momentum = momentum + impulse
         velocity = momentum if metric is None else metric[0](momentum)
         point = bridge.at(point.x + step_size * velocity, beta, score=True)
-        impulse = half_kick(point)
+        impulse = half_kick(point, 1)
         momentum = momentum + impulse
     return point, momentum
 

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from pyro_snf.annealing import Beta, Bridge, LogDensity
 from pyro_snf.core import Step
-from pyro_snf.distributions.dynamics import half_square, kick, leapfrog, log_standard_normal
+from pyro_snf.distributions.dynamics import (
+    Control,
+    half_square,
+    kick,
+    leapfrog,
+    log_standard_normal,
+)
 from pyro_snf.distributions.kernel import Kernel
 
 #: The default bound on each coordinate's drift, in standard deviations of the noise.
@@ -19,6 +25,7 @@ class LangevinKernel(Kernel):
 
     :param max_drift: bounds each coordinate of the drift, in standard deviations of the noise.
         Without it a steep target throws a few particles to infinity.
+    :param control: a further force for this step, and one for the step back.
     """
 
     def __init__(
@@ -28,9 +35,10 @@ class LangevinKernel(Kernel):
         step_size: float | Tensor,
         beta: Beta = 1.0,
         max_drift: float = MAX_DRIFT,
+        control: Control | None = None,
     ) -> None:
         super().__init__(x, target, step_size, beta)
-        self.max_drift = max_drift
+        self.max_drift, self.control = max_drift, control
 
     @property
     def scale(self) -> Tensor:
@@ -40,14 +48,17 @@ class LangevinKernel(Kernel):
         # The Euler step is one leapfrog step from a fresh momentum, which ends as the noise
         # that the reverse kernel would need.
         noise = torch.randn_like(self.x)
+        start, bound = self._at(self.x), self.max_drift
         end, reverse_noise = leapfrog(
-            self.bridge, self.beta, self._at(self.x), noise, self.scale, max_kick=self.max_drift
+            self.bridge, self.beta, start, noise, self.scale, max_kick=bound, control=self.control
         )
         return Step(end.x, half_square(noise) - half_square(reverse_noise))
 
     def _log_prob(self, value: Tensor) -> Tensor:
         scale = self.scale
-        drift = kick(self._at(self.x).force(self.beta), scale, self.max_drift)
+        force = self._at(self.x).force(self.beta)
+        force = force if self.control is None else force + self.control[0](self.x)
+        drift = kick(force, scale, self.max_drift)
         return _log_normal(value - self.x - scale * drift, scale)
 
 

@@ -19,7 +19,7 @@ from pyro_snf.guides.density import Density
 from pyro_snf.guides.explore import Findings, explore
 from pyro_snf.guides.flat import Call
 from pyro_snf.guides.frames import Frames, StandardNormal, Whitened
-from pyro_snf.layers.mcmc import Underdamped
+from pyro_snf.layers.unadjusted import Underdamped
 from pyro_snf.seeding import seeded
 from pyro_snf.smc.mixture import Mixture
 
