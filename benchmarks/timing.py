@@ -40,7 +40,9 @@ def compare(rounds, warm_up):
 
 
 def on_each_core(fn, jobs):
-    """``fn(*job)`` for each job, in processes of one thread each."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(None, context, torch.set_num_threads, (1,)) as pool:
+    """``fn(*job)`` for each job, each in a fresh process of one thread."""
+    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(
+        cores, context, torch.set_num_threads, (1,), max_tasks_per_child=1
+    ) as pool:
         yield from pool.map(fn, *zip(*jobs, strict=True))

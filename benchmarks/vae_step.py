@@ -58,9 +58,9 @@ def torch_step(particles, x):
     return step
 
 
-def our_step(engine, loss, x):
+def our_step(engine, loss, x, **options):
     vae = burda()
-    svi = engine(vae.model, vae.guide, pyro.optim.Adam(ADAM), loss)
+    svi = engine(vae.model, vae.guide, pyro.optim.Adam(ADAM), loss, **options)
     return lambda: svi.step(x)
 
 
@@ -72,7 +72,12 @@ def main():
             f"SVI, {'Trace_ELBO' if particles == 1 else 'RenyiELBO'}": pyro_step(particles, x),
             "hand-written torch": torch_step(particles, x),
             "SVI, TraceIWAE": our_step(SVI, TraceIWAE(particles), x),
-            "CompiledSVI, TraceIWAE": our_step(CompiledSVI, TraceIWAE(particles), x),
+            "CompiledSVI, TraceIWAE, as a graph": our_step(
+                CompiledSVI, TraceIWAE(particles), x, expected_steps=0
+            ),
+            "CompiledSVI, TraceIWAE": our_step(
+                CompiledSVI, TraceIWAE(particles), x, expected_steps=100_000
+            ),
         }
         with empty_compiler_cache():
             warm_up = {name: seconds(step, WARM_UP) * WARM_UP for name, step in steps.items()}

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from pyro_snf.compile.batching import unvalidated
+from pyro_snf.compile.captured import Captured
+
 #: Numbers in one batch of vectors: enough to keep the processor busy, and few enough to fit.
 _CHUNK = 1 << 20
 #: Rows are taken few enough at a time for this many particles each.
@@ -42,13 +45,30 @@ def chunks(
         yield x[rows], None if condition is None else condition[rows]
 
 
-def log_mean_weight(
-    log_weights: Callable[[torch.Size], Tensor], x: Tensor, dim: int, particles: int
+def log_mean_weights(
+    log_weights: Callable[[Tensor, Tensor | None, int], Tensor],
+    module: nn.Module,
+    x: Tensor,
+    condition: Tensor | None,
+    particles: int,
 ) -> Tensor:
-    """For each row of ``x``, from a function that draws log weights of a given shape."""
-    most = max(1, _capacity(dim) // len(x))
-    total = x.new_full((len(x),), -math.inf)
-    for done in range(0, particles, most):
-        shape = torch.Size([min(most, particles - done), len(x)])
-        total = total.logaddexp(log_weights(shape).logsumexp(0))
-    return total - math.log(particles)
+    """For each row of ``x``, the log of the mean of that many weights.
+
+    :param log_weights: maps rows, their conditions and a count to a (count, rows) tensor.
+    """
+
+    def log_sum(x: Tensor, condition: Tensor | None, count: int) -> list[Tensor]:
+        return [log_weights(x, condition, count).logsumexp(0)]
+
+    parts = list(chunks(x, condition, x.shape[1], particles))
+    rounds = math.ceil(particles / max(1, _capacity(x.shape[1]) // len(parts[0][0])))
+    most = math.ceil(particles / rounds)
+    counts = [min(most, particles - done) for done in range(0, particles, most)]
+    calls = len(parts) * rounds
+    captured = Captured(log_sum, "The likelihood", [module], patience=8, expected_calls=calls)
+    totals = x.new_full((len(x),), -math.inf)
+    with evaluating(module), unvalidated():
+        for part, total in zip(parts, totals.split(len(parts[0][0])), strict=True):
+            for count in counts:
+                torch.logaddexp(total, captured(*part, count)[0], out=total)
+    return totals - math.log(particles)

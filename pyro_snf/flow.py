@@ -16,7 +16,7 @@ from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine
 from pyro_snf.data import as_conditions, as_input, as_rows
 from pyro_snf.distributions.path import PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import draw, over_vectors
-from pyro_snf.evaluation import chunks, evaluating, log_mean_weight
+from pyro_snf.evaluation import evaluating, log_mean_weights
 from pyro_snf.layers.diffusion import Diffusion, checked_steps
 
 Target = Callable[..., Tensor]
@@ -155,15 +155,10 @@ class SNF(nn.Module):
             condition = as_conditions(condition, self, len(rows))
         particles = num_particles if self.layers.random_pull else min(num_particles, 1)
 
-        def estimate(x: Tensor, condition: Tensor | None) -> Tensor:
-            pull = self._solved(condition, steps, False).pull
-            return log_mean_weight(
-                lambda shape: pull(x.expand(*shape, -1)).log_density, x, x.shape[1], particles
-            )
+        def log_weights(x: Tensor, condition: Tensor | None, count: int) -> Tensor:
+            return self._solved(condition, steps, False).pull(x.expand(count, -1, -1)).log_density
 
-        with evaluating(self):
-            parts = chunks(rows, condition, rows.shape[1], particles)
-            return torch.cat([estimate(*part) for part in parts])
+        return log_mean_weights(log_weights, self, rows, condition, particles)
 
     def _solved(self, condition: Tensor | None, steps: int | None, ode: bool) -> Chains:
         if steps is not None:

@@ -11,12 +11,11 @@ from torch.distributions import Distribution
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pyro_snf import sites
-from pyro_snf.compile.batching import unvalidated
 from pyro_snf.core import Context, Layer
 from pyro_snf.data import as_conditions, as_rows
 from pyro_snf.distributions.path import PathDistribution, as_site
 from pyro_snf.distributions.scoring import check_value, draw
-from pyro_snf.evaluation import chunks, evaluating, log_mean_weight
+from pyro_snf.evaluation import chunks, evaluating, log_mean_weights
 from pyro_snf.flow import SNF
 from pyro_snf.layers.networks import BernoulliNet, GaussianNet
 from pyro_snf.layers.vae import Network, VAELayer
@@ -121,9 +120,9 @@ class VAE(Paired):
         self, data: Any, condition: Any = None, *, num_particles: int = 5000
     ) -> Tensor:
         """Each row's log-likelihood by importance sampling, which errs low on average."""
-        with evaluating(self), unvalidated():
-            rows = chunks(*self._data(data, condition), self.data_dim, num_particles)
-            return torch.cat([self._log_evidence(*chunk, num_particles) for chunk in rows])
+        return log_mean_weights(
+            self._log_weights, self, *self._data(data, condition), num_particles
+        )
 
     def reconstruction_loss(self, data: Any, condition: Any = None) -> Tensor:
         """A plain autoencoder's loss: minus the log-likelihood at the encoder's mean, summed."""
@@ -133,14 +132,9 @@ class VAE(Paired):
         codes = self._encoder(x, condition).mean
         return -self._decoded(codes, condition).log_prob(x).sum()
 
-    def _log_evidence(self, x: Tensor, condition: Tensor | None, particles: int) -> Tensor:
-        posterior, prior = self._posterior(x, condition), self._prior(condition)
-
-        def log_weights(shape: torch.Size) -> Tensor:
-            z, log_q, _ = draw(posterior, shape)
-            return self._log_joint(prior, z, x, condition) - log_q
-
-        return log_mean_weight(log_weights, x, self.data_dim, particles)
+    def _log_weights(self, x: Tensor, condition: Tensor | None, particles: int) -> Tensor:
+        z, log_q, _ = draw(self._posterior(x, condition), torch.Size([particles, len(x)]))
+        return self._log_joint(self._prior(condition), z, x, condition) - log_q
 
     def _log_joint(self, prior: Any, z: Tensor, x: Tensor, condition: Tensor | None) -> Tensor:
         return prior.log_prob(z) + self._decoded(z, condition).log_prob(x)

@@ -98,9 +98,9 @@ def test_losses(loss):
         lambda: optim.Adam(lambda name: {"lr": 0.1 if "loc" in name else 0.01}),
     ],
 )
-def test_captured_optimisers(optimizer):
+def test_fused_optimisers(optimizer):
     svi = compare(steps(schools, AutoNormal, schools_data(), optimizer=optimizer))
-    assert svi._update.captured.path == "graph"
+    assert svi._update._plans
 
 
 @pytest.mark.parametrize(
@@ -389,7 +389,6 @@ def test_native_code():
         return svi, [svi.step(y + step, sigma) for step in range(30)]
 
     svi = compare(script, "native", expected_steps=1e9)
-    assert svi._update.captured.path == "native"
     y, sigma = schools_data()
     with pytest.raises(ValueError, match="scale"):
         svi.step(y, -sigma)

@@ -1,8 +1,7 @@
-"""The update of a Pyro optimiser as one captured function."""
+"""The update of a Pyro optimiser in one fused kernel."""
 
 import math
 import warnings
-from array import array
 from collections.abc import Sequence
 from types import NoneType
 from typing import Any
@@ -13,11 +12,9 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 
-from pyro_snf.compile.captured import Captured, SlowPathWarning
-from pyro_snf.compile.watch import Unwatched
+from pyro_snf.compile.captured import SlowPathWarning
 
 _MAX_PLANS = 8
-_RATES = 7
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, ClippedAdam)
 _VARIANTS = ("amsgrad", "maximize", "centered_variance")
 
@@ -26,20 +23,19 @@ class Update:
     """Steps the parameters as ``optim`` would, on the optimiser's own state.
 
     Pyro keeps one torch optimiser for each parameter, and their Python overhead outweighs a
-    compiled gradient. The Adam family's update is captured, with the hyperparameters as an
-    input that is read afresh at each step. Any other optimiser is called as it is.
+    compiled gradient. The Adam family's update is one call of torch's fused kernel, with the
+    hyperparameters read afresh at each step. Any other optimiser is called as it is.
     """
 
     def __init__(self, optim: PyroOptim) -> None:
         self.optim = optim
-        self.captured = Captured(_adam, "The optimiser")
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._warned = False
 
     def __call__(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
         plan = self._plan(params) if NoneType not in map(type, grads) else None
         if plan is not None:
-            self.captured(plan, plan.advance(), *grads)
+            plan.step(grads)
             return
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
@@ -57,6 +53,8 @@ class Update:
         for optimizer, param in zip(optimizers, params, strict=True):
             if not self._is_adam(optimizer, param) or not optimizer.state.get(param):
                 return None
+            if not (param.is_contiguous() and optimizer.state[param]["exp_avg"].is_contiguous()):
+                return None
         if len(self._plans) == _MAX_PLANS:
             self._plans.clear()
         plan = self._plans[key] = _Plan(params, optimizers)
@@ -73,7 +71,7 @@ class Update:
             self._warned = True
             warnings.warn(
                 f"The update of this {type(optimizer).__name__} optimiser runs in Python: only "
-                "plain Adam, AdamW and ClippedAdam, without clip_args, are captured.",
+                "plain Adam, AdamW and ClippedAdam, without clip_args, are fused.",
                 SlowPathWarning,
                 stacklevel=2,
             )
@@ -85,15 +83,15 @@ def _optimizer(optim: PyroOptim, param: Tensor) -> Any:
     return getattr(optimizer, "optimizer", optimizer)  # a scheduler holds one
 
 
-class _Plan(Unwatched):
+class _Plan:
     """Some parameters, with the optimisers that have taken their first step."""
 
     def __init__(self, params: Sequence[Tensor], optimizers: list[Any]) -> None:
         self.params, self.optimizers = list(params), optimizers
         self.states = [o.state[param] for o, param in zip(optimizers, params, strict=True)]
-        self.moments = [(state["exp_avg"], state["exp_avg_sq"]) for state in self.states]
-        self.rates = array("d", [0.0] * _RATES * len(params))
-        self.table = torch.frombuffer(self.rates, dtype=torch.float64).view(-1, _RATES)
+        self.counters = [s["step"] for s in self.states if isinstance(s["step"], Tensor)]
+        # The bias corrections are folded into the rates, so the kernel must make none.
+        self.late = {p.device: torch.full((), 1e30, device=p.device).float() for p in params}
 
     def is_current(self, optim: PyroOptim) -> bool:
         """False once an optimiser has been replaced, reset or loaded."""
@@ -102,38 +100,55 @@ class _Plan(Unwatched):
                 return False
         return True
 
-    def advance(self) -> Tensor:
-        """Each parameter's coefficients for the next step, as :func:`_adam` takes them."""
-        rates: list[float] = []
-        for optimizer, state in zip(self.optimizers, self.states, strict=True):
-            group = optimizer.param_groups[0]
-            step = float(state["step"]) + 1
-            (beta1, beta2), eps, decay = group["betas"], group["eps"], group["weight_decay"]
-            correction, clip, shrink = math.sqrt(1 - beta2**step), math.inf, 1.0
-            if type(optimizer) is ClippedAdam:
-                state["step"] += 1
-                group["lr"] *= group["lrd"]
-                clip = group["clip_norm"]
-            else:
-                eps *= correction
-                if group["decoupled_weight_decay"]:
-                    shrink, decay = 1 - group["lr"] * decay, 0.0
-            step_size = group["lr"] * correction / (1 - beta1**step)
-            rates += (clip, decay, shrink, 1 - beta1, 1 - beta2, eps, step_size)
-        self.rates[:] = array("d", rates)
-        return self.table
+    @torch.no_grad()
+    def step(self, grads: Sequence[Any]) -> None:
+        batches: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = {}
+        for param, grad, optimizer, state in zip(
+            self.params, grads, self.optimizers, self.states, strict=True
+        ):
+            key = (param.device, param.dtype, *_advance(optimizer, state))
+            row = param, grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]
+            batches.setdefault(key, []).append(row)
+        if self.counters:
+            torch._foreach_add_(self.counters, 1)
+        for (device, _, *settings), rows in batches.items():
+            _adam([*zip(*rows, strict=True), [self.late[device]] * len(rows)], *settings)
 
 
-@torch.no_grad()
-def _adam(plan: _Plan, table: Tensor, *grads: Tensor) -> tuple[()]:
-    for param, (mean, square), state, grad, rates in zip(
-        plan.params, plan.moments, plan.states, grads, table, strict=True
-    ):
-        clip, decay, shrink, rate1, rate2, eps, step_size = rates.to(param)
-        grad = grad.clamp(-clip, clip) + decay * param
-        mean.lerp_(grad, rate1)
-        square.lerp_(grad * grad, rate2)
-        param.mul_(shrink).sub_(step_size * mean / (square.sqrt() + eps))
-        if isinstance(state["step"], Tensor):
-            state["step"].add_(1)
-    return ()
+def _advance(optimizer: Any, state: dict[str, Any]) -> tuple[Any, ...]:
+    group = optimizer.param_groups[0]
+    step, clip = float(state["step"]) + 1, None
+    if type(optimizer) is ClippedAdam:
+        state["step"] += 1
+        group["lr"] *= group["lrd"]
+        clip = group["clip_norm"]
+    decay = group["weight_decay"], group.get("decoupled_weight_decay")
+    return step, float(group["lr"]), *group["betas"], group["eps"], *decay, clip
+
+
+def _adam(
+    columns: list[Any],
+    step: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    decay: float,
+    decoupled: bool,
+    clip: float | None,
+) -> None:
+    params, grads, means, squares, steps = columns
+    correction = math.sqrt(1 - beta2**step)
+    factor = correction / (1 - beta1**step)
+    if clip is not None:
+        grads = [grad.clamp(-clip, clip) for grad in grads]
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+        *(params, grads, means, squares, (), steps),
+        lr=lr * factor,
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=decay / factor if decoupled else decay,
+        eps=eps * correction if clip is None else eps,
+        amsgrad=False,
+        maximize=False,
+    )

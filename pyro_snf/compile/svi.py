@@ -76,10 +76,7 @@ class CompiledSVI(SVI):
         if am_i_wrapped():  # the handlers around this call must see every site
             self._gradients.path = "python"
             return super().step(*args, **kwargs)
-        native_before = self.path == "native"
         shape, *outputs = self._gradients(args, kwargs)
-        if self.path == "native" and not native_before:
-            self._update.captured.expected_calls = float("inf")
         count = len(outputs) - len(shape.params)
         self._update(shape.params, outputs[count:])
         losses = [warn_if_nan(float(loss), "loss") for loss in outputs[:count]]
