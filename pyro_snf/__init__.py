@@ -15,6 +15,7 @@ from pyro_snf.distributions import (
 from pyro_snf.fitting import fit
 from pyro_snf.flow import SNF, Path
 from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.guides.recipes import tight_layers
 from pyro_snf.layers.adapter import FromTransform
 from pyro_snf.layers.autoregressive import Autoregressive
 from pyro_snf.layers.bijection import Bijection
@@ -122,5 +123,6 @@ __all__ = [
     "reverse_kl",
     "score_matching",
     "score_sde",
+    "tight_layers",
     "train",
 ]

@@ -11,11 +11,15 @@ from tqdm.auto import tqdm
 from pyro_snf.guides import survey
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.flat import Call
+from pyro_snf.guides.recipes import tight_layers
 from pyro_snf.guides.training import train
 from pyro_snf.posterior.correction import Corrector
 from pyro_snf.posterior.diagnostics import diagnose
 from pyro_snf.posterior.result import Result
 from pyro_snf.seeding import seeded
+
+#: From this many steps on, a richer guide ends up the tighter.
+_LONG_RUN = 1000
 
 
 def fit(
@@ -32,8 +36,9 @@ def fit(
     """Set up a guide for ``model``, train it, and correct its draws.
 
     :param guide: an :class:`AutoSNF` of this model, for layers of your own or to go on training.
-    :param loss: a Pyro ELBO. The default is ``Trace_ELBO`` with 32 particles.
-    :param steps: the number of SVI steps. By default, training stops when the loss does.
+    :param loss: a Pyro ELBO. The default is ``Trace_ELBO`` with 32 particles, or 64 in a long run.
+    :param steps: the number of SVI steps. By default, training stops when the loss does. A long
+        run, of 1,000 or more, trains :func:`tight_layers`.
     :param seed: makes the fit repeatable, and leaves torch's global generator untouched.
     :param progress: whether to show a progress bar.
     """
@@ -50,7 +55,8 @@ def fit(
         )
     call = Call(model, tuple(model_args), dict(model_kwargs or {}))
     ours = guide is None
-    guide = AutoSNF(model) if guide is None else guide
+    long = steps is not None and steps >= _LONG_RUN
+    guide = AutoSNF(model, tight_layers if long else None) if guide is None else guide
 
     bar = tqdm(desc="set-up", disable=not progress, unit="step")
     try:
@@ -65,7 +71,8 @@ def fit(
                 bar.update()
 
             bar.set_description("training")
-            loss = Trace_ELBO(num_particles=32 if batched else 4) if loss is None else loss
+            if loss is None:
+                loss = Trace_ELBO(num_particles=(64 if long else 32) if batched else 4)
             training = train(guide, loss, steps, report)
             bar.set_description("correcting")
             corrector, weights, draws = Corrector.tuned(

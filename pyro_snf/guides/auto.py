@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_snf import store
-from pyro_snf.annealing import Bridge, Schedule
+from pyro_snf.annealing import Bridge
 from pyro_snf.core import Chain, Context, Layer
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.distributions.point_mass import PathSite, PointMass
@@ -19,16 +19,13 @@ from pyro_snf.guides.density import Density
 from pyro_snf.guides.explore import Findings, explore
 from pyro_snf.guides.flat import Call
 from pyro_snf.guides.frames import Frames, StandardNormal, Whitened
-from pyro_snf.layers.unadjusted import Underdamped
+from pyro_snf.guides.recipes import default_layers
+from pyro_snf.layers.warped import Warped
 from pyro_snf.seeding import seeded
+from pyro_snf.smc.clustering import merge_touching
 from pyro_snf.smc.mixture import Mixture
 
 _SUMMARY_DRAWS = 4096
-
-
-def default_layers(dim: int) -> list[Layer]:
-    steps = 4
-    return [Underdamped(0.3 * min(1, (10 / dim) ** 0.25), steps, Schedule(steps), max_drift=3.0)]
 
 
 class AutoSNF(nn.Module):
@@ -89,7 +86,11 @@ class AutoSNF(nn.Module):
             probe = torch.randn(2, flat.dim, dtype=flat.dtype, device=flat.device)
             density = Density(flat, probe)
             if "frames" not in self._modules:
-                self._build(explore(density, tick))
+                findings = explore(density, tick)
+                self._build(findings)
+                if any(isinstance(layer, Warped) for layer in self.layers):
+                    # Its bijection bends one frame better than several frames tile a mode.
+                    self.frames = Frames(merge_touching(findings.mixture))
         self._bind(density)
 
     def _build(self, findings: Findings) -> None:

@@ -13,6 +13,11 @@ MAX_COMPONENTS = 64
 #: Each further component must gain this many nats for each particle that it concerns.
 _MIN_GAIN = 0.15
 _MAX_GROWTH = 10.0
+_MERGING_DRAWS = 4096
+#: Frames touch if each claims this share of the other's draws. Gaussians 4.5 sd apart just do.
+_MIN_OVERLAP = 0.02
+#: The nats by which one Gaussian may fit worse than the frames that it replaces.
+_MAX_MERGING_LOSS = 3.0
 
 
 def fit_mixture(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool) -> Mixture:
@@ -55,6 +60,39 @@ def fit_mixture(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool) -> 
             regrouped = [everything[nearest == k] for k in range(len(clusters))]
             clusters = [c for c in regrouped if len(c) >= _smallest(x)] or clusters
     return Mixture(*(part.to(dtype) for part in fit(clusters, extrapolate)))
+
+
+def merge_touching(mixture: Mixture) -> Mixture:
+    """One frame for each mode that several share, where a single Gaussian is not far off."""
+    if mixture.size == 1:
+        return mixture
+    x = mixture.sample(_MERGING_DRAWS)
+    log_joint = mixture.log_joint(x)
+    shares = log_joint.softmax(-1)
+    mass = shares.sum(0)
+    linked = (shares.T @ shares > _MIN_OVERLAP * torch.minimum(mass, mass[:, None])).to(x.dtype)
+    for _ in range(mixture.size.bit_length()):
+        linked = (linked @ linked + linked).sign()
+    parts = []
+    for group in linked.fill_diagonal_(1).bool().unique(dim=0):
+        own = Mixture(*(part[group] for part in mixture))
+        merged = _moment_matched(own)
+        excess = (log_joint[:, group].logsumexp(-1) - merged(x)) @ shares[:, group].sum(-1)
+        parts.append(merged if excess < _MAX_MERGING_LOSS * mass[group].sum() else own)
+    return Mixture(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _moment_matched(mixture: Mixture) -> Mixture:
+    weights, scale = mixture.log_weights.softmax(0).double(), mixture.scale.double()
+    loc = weights @ mixture.loc.double()
+    offsets = mixture.loc - loc
+    if mixture.dense:
+        spread = scale @ scale.mT + offsets[:, :, None] * offsets[:, None]
+        scale = _root(torch.tensordot(weights, spread, 1))
+    else:
+        scale = (weights @ (scale.square() + offsets.square())).sqrt()
+    parts = mixture.log_weights.logsumexp(0), loc, scale
+    return Mixture(*(part[None].to(mixture.loc) for part in parts))
 
 
 def _smallest(x: Tensor) -> int:
