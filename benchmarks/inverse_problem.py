@@ -14,7 +14,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from benchmarks.timing import on_each_core
-from pyro_snf import MALA, SNF, Coupling, Langevin, Permute, train
+from pyro_snf import MALA, SNF, ActNorm, Coupling, Langevin, Permute, train
 from pyro_snf.recipes import standard_normal
 
 DIM, MODES, VARIANCE, NOISE = 100, 5, 1e-4, 0.05
@@ -48,10 +48,11 @@ def make_flow(problem, stochastic):
     layers = []
     for _ in range(8):
         layers += [Coupling(DIM, DIM, hidden=(128, 128)), Permute(DIM, torch.randperm(DIM))]
+    layers.append(ActNorm(DIM))
     if stochastic:
         # The modes are 100 times narrower than the base. Each Langevin step, as long as the
         # bridge's variance at its beta, narrows them by part of that.
-        for beta in torch.logspace(math.log10(3 * VARIANCE), 0, 4).tolist():
+        for beta in torch.logspace(math.log10(2 * VARIANCE), 0, 4).tolist():
             variance = 1 / (1 - beta + beta / VARIANCE)
             layers.append(Langevin(variance, 1, beta, max_drift=50).requires_grad_(False))
         layers.append(MALA(5e-5, 3).requires_grad_(False))
