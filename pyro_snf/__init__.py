@@ -38,6 +38,7 @@ from pyro_snf.objectives.score_matching import score_matching
 from pyro_snf.objectives.snr import gradient_snr
 from pyro_snf.plots import plot_layers, plot_snr
 from pyro_snf.posterior.diagnostics import Diagnostics
+from pyro_snf.posterior.loading import load
 from pyro_snf.posterior.result import Result
 from pyro_snf.recipes import (
     annealed_flow,
@@ -116,6 +117,7 @@ __all__ = [
     "glow_flow",
     "glow_step",
     "gradient_snr",
+    "load",
     "log_variance",
     "plot_layers",
     "plot_snr",

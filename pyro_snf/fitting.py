@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from pyro_snf.guides import survey
 from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call
 from pyro_snf.guides.recipes import tight_layers
 from pyro_snf.guides.training import train
@@ -17,6 +18,7 @@ from pyro_snf.posterior.correction import Corrector
 from pyro_snf.posterior.diagnostics import diagnose
 from pyro_snf.posterior.result import Result
 from pyro_snf.seeding import seeded
+from pyro_snf.smc.clustering import MAX_DENSE_DIM, merge_touching
 
 #: From this many steps on, a richer guide ends up the tighter.
 _LONG_RUN = 1000
@@ -35,6 +37,9 @@ def fit(
 ) -> Result:
     """Set up a guide for ``model``, train it, and correct its draws.
 
+    Ctrl-C ends the training, and the fit goes on from there. At a later stage it raises a
+    ``KeyboardInterrupt`` whose ``guide`` holds the work done.
+
     :param guide: an :class:`AutoSNF` of this model, for layers of your own or to go on training.
     :param loss: a Pyro ELBO. The default is ``Trace_ELBO`` with 32 particles, or 64 in a long run.
     :param steps: the number of SVI steps. By default, training stops when the loss does. A long
@@ -42,10 +47,7 @@ def fit(
     :param seed: makes the fit repeatable, and leaves torch's global generator untouched.
     :param progress: whether to show a progress bar.
     """
-    if not isinstance(model_args, tuple | list):
-        raise TypeError(
-            f"model_args must be a tuple, not a {type(model_args).__name__}: write (data,)."
-        )
+    call = Call.of(model, model_args, model_kwargs)
     if steps is not None and operator.index(steps) < 0:
         raise ValueError(f"steps must be 0 or more, not {steps}.")
     if guide is not None and not isinstance(guide, AutoSNF):
@@ -53,9 +55,7 @@ def fit(
             f"fit corrects the draws of an AutoSNF, not of a {type(guide).__name__}. "
             "Train other guides with CompiledSVI."
         )
-    call = Call(model, tuple(model_args), dict(model_kwargs or {}))
-    ours = guide is None
-    long = steps is not None and steps >= _LONG_RUN
+    ours, long = guide is None, steps is not None and steps >= _LONG_RUN
     guide = AutoSNF(model, tight_layers if long else None) if guide is None else guide
 
     bar = tqdm(desc="set-up", disable=not progress, unit="step")
@@ -64,24 +64,61 @@ def fit(
             guide.set_up(call.args, call.kwargs, bar.update)
             if not ours:
                 survey.refuse_other_density(guide.density.flat, call, guide.frames.loc[0])
-            batched = guide.density.batched
-
-            def report(value: float) -> None:
-                bar.set_postfix_str(f"loss {value:.2f}", refresh=False)
-                bar.update()
-
-            bar.set_description("training")
-            if loss is None:
-                loss = Trace_ELBO(num_particles=(64 if long else 32) if batched else 4)
-            training = train(guide, loss, steps, report)
-            bar.set_description("correcting")
-            corrector, weights, draws = Corrector.tuned(
-                guide, 4096 if batched else 2048, bar.update
-            )
-        diagnostics = diagnose(corrector, weights, draws, training.problems)
-        bar.set_description("ok" if diagnostics.ok else "FAILED")
+            result, interrupted = _attempt(guide, loss, steps, bar, ours)
+            if ours and steps is None and not interrupted and _needs_more(result):
+                guide = guide.with_layers(tight_layers)
+                second = _attempt(guide, loss, _LONG_RUN, bar, ours)[0]
+                second.losses[:0] = result.losses
+                result = second
+        bar.set_description("ok" if result.diagnostics.ok else "FAILED")
+    except KeyboardInterrupt as interrupt:
+        if guide.is_set_up:
+            interrupt.guide = guide  # type: ignore[attr-defined]
+            interrupt.add_note("To go on, call fit(..., guide=sys.last_value.guide).")
+        raise
     finally:
         bar.close()
+    return result
+
+
+def _attempt(
+    guide: AutoSNF, loss: Any, steps: int | None, bar: Any, ours: bool
+) -> tuple[Result, bool]:
+    """Train and correct. Also gives whether the training was interrupted."""
+
+    def report(value: float) -> None:
+        bar.set_postfix_str(f"loss {value:.2f}", refresh=False)
+        bar.update()
+
+    batched = guide.density.batched
+    if loss is None:
+        loss = Trace_ELBO((64 if (steps or 0) >= _LONG_RUN else 32) if batched else 4)
+    bar.set_description("training")
+    try:
+        training = train(guide, loss, steps, report)
+    finally:
         if ours:
             guide.leave_store()
-    return Result(corrector, draws, diagnostics, training.losses)
+    bar.set_description("correcting")
+    corrector, weights, draws = Corrector.tuned(guide, _draws(guide.density), bar.update)
+    diagnostics = diagnose(corrector, weights, draws, training.problems)
+    result = Result(
+        corrector, draws.point.x, draws.point.log_prob(1.0), diagnostics, training.losses
+    )
+    return result, training.interrupted
+
+
+def _draws(density: Density) -> int:
+    return 4096 if density.batched else 2048
+
+
+def _needs_more(result: Result) -> bool:
+    """Whether a richer guide may mend the fit, at a bearable cost."""
+    guide, diagnostics = result.guide, result.diagnostics
+    density = guide.density
+    if not (density.batched and density.flat.dim <= MAX_DENSE_DIM and density.chunk >= 256):
+        return False
+    # Frames that tile a curved mode miss its far ends, which the moves may never enter.
+    with torch.no_grad():
+        curved = merge_touching(guide.frames()).size < diagnostics.components
+    return not diagnostics.ok or (curved and diagnostics.pareto_k > 0.5)

@@ -36,6 +36,10 @@ def is_latent(msg: Message) -> bool:
     return not msg["is_observed"] and msg["value"] is None and not site_is_subsample(msg)
 
 
+def is_enumerable(msg: Message) -> bool:
+    return getattr(msg["fn"], "has_enumerate_support", False)
+
+
 def is_deterministic(msg: Message) -> bool:
     """Whether the site only names a value: ``pyro.deterministic``, or a reparameterised site."""
     masked = isinstance(msg["fn"], MaskedDistribution) and msg["fn"]._mask is False
@@ -73,8 +77,9 @@ def to_support(msg: Message) -> Transform:
             "it, or use poutine.reparam."
         ) from error
     raise NotImplementedError(
-        f"The latent site {name!r} is discrete, and AutoSNF moves only continuous sites. Sum it "
-        "out (with MixtureSameFamily, or a logsumexp in pyro.factor), or observe it."
+        f"The latent site {name!r} is discrete, and its values cannot be listed. Give it a finite "
+        "support (a Categorical), put vectors of them in a plate and not in to_event, or sum it "
+        "out by a logsumexp in pyro.factor."
     )
 
 
@@ -91,24 +96,28 @@ def log_prob(msg: Message) -> Tensor:
 
 
 def log_in_support(msg: Message) -> Tensor | float:
-    """-inf if a latent has moved the support away from the site's data; else 0.
+    inside = in_support(msg)
+    return 0.0 if inside is None else torch.where(inside.all(), 0.0, -math.inf)
 
-    An unvalidated ``log_prob`` gives an arbitrary number there.
+
+def in_support(msg: Message) -> Tensor | None:
+    """Which of the site's data lie in its support, if a latent can move that.
+
+    An unvalidated ``log_prob`` gives an arbitrary number outside.
     """
     mask = mask_of(msg)
     if mask is False or not is_data(msg):
-        return 0.0
+        return None
     try:
         support, onward = _true_support(msg["fn"])
     except (AttributeError, NotImplementedError):
-        return 0.0
+        return None
     if not onward and not _has_tensor_bound(support):
-        return 0.0
+        return None
     inside = support.check(ComposeTransform(onward).inv(msg["value"]))
-    if isinstance(mask, Tensor):
-        within_event = msg["fn"].event_dim - support.event_dim
-        inside = inside | ~mask.reshape(mask.shape + (1,) * within_event)
-    return torch.where(inside.all(), 0.0, -math.inf)
+    if (within_event := min(msg["fn"].event_dim - support.event_dim, inside.dim())) > 0:
+        inside = inside.flatten(-within_event).all(-1)
+    return inside | ~mask if isinstance(mask, Tensor) else inside
 
 
 def _true_support(fn: Any) -> tuple[constraints.Constraint, list[Transform]]:

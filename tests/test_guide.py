@@ -253,12 +253,6 @@ def test_a_singular_matrix_gives_one_particle_density_zero():
     assert score.tolist() == [[pytest.approx(-0.08)], [0.0]]
 
 
-def subsampled():
-    z = pyro.sample("z", dist.Normal(0.0, 1.0))
-    with pyro.plate("rows", 3, subsample_size=2) as rows:
-        pyro.sample("y", dist.Normal(z, 1.0), obs=Y[rows])
-
-
 def changing():
     if pyro.sample("z", dist.Normal(0.0, 1.0)) > 0:
         pyro.sample("extra", dist.Normal(0.0, 1.0))
@@ -274,8 +268,8 @@ def misshapen():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (subsampled, "'rows'.*all of the data"),
-        (lambda: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin' is discrete"),
+        (lambda: pyro.sample("count", dist.Poisson(3.0)), "'count' is discrete"),
+        (lambda: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin', are discrete"),
         (lambda: pyro.sample("v", dist.ProjectedNormal(torch.ones(2))), "site 'v'"),
         (lambda: pyro.sample("d", dist.Delta(torch.ones(()))), "'d' is a Delta"),
         (lambda: pyro.sample("y", dist.Normal(0.0, 1.0), obs=Y[0]), "no latent site"),

@@ -20,6 +20,7 @@ _IN_PLACE_DRAWS = {
     Tensor.normal_,
     Tensor.uniform_,
 }
+_DATA = vars(torch._C.TensorBase)["data"].__get__
 _BUFFERS = {
     *(torch.empty, torch.full, torch.ones, torch.zeros, torch.eye, torch.clone, Tensor.clone),
     *(torch.empty_like, torch.full_like, torch.ones_like, torch.zeros_like),
@@ -65,6 +66,8 @@ class _PerRow(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func == _DATA:
+            return args[0].detach()
         if func is torch.linalg.cholesky:
             factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)

@@ -19,17 +19,19 @@ from pyro_snf.guides.density import Density
 from pyro_snf.guides.explore import Findings, explore
 from pyro_snf.guides.flat import Call
 from pyro_snf.guides.frames import Frames, StandardNormal, Whitened
-from pyro_snf.guides.recipes import default_layers
+from pyro_snf.guides.recipes import RECIPES, default_layers
+from pyro_snf.guides.subsampling import plate_like
 from pyro_snf.layers.warped import Warped
 from pyro_snf.seeding import seeded
 from pyro_snf.smc.clustering import merge_touching
 from pyro_snf.smc.mixture import Mixture
+from pyro_snf.smc.product import as_frames
 
 _SUMMARY_DRAWS = 4096
 
 
 class AutoSNF(nn.Module):
-    """A guide for the continuous latent sites of ``model``.
+    """A guide for the latent sites of ``model``. Discrete ones are summed out, then drawn.
 
     The first call anneals particles to the posterior, and fits a frame to each mode found, in
     which that mode looks like N(0, I). A draw then picks a frame, starts from N(0, I), passes
@@ -58,6 +60,10 @@ class AutoSNF(nn.Module):
         # In a tuple, so that a model that is a module keeps its parameters to itself.
         self._model = (model,)
         self._recipe = layers
+        #: The name of its layers, if they are not the user's own.
+        self.recipe = next(
+            (k for k, fn in RECIPES.items() if fn is (layers or default_layers)), None
+        )
         self._density: Density | None = None
         self._name: str | None = None
 
@@ -86,12 +92,26 @@ class AutoSNF(nn.Module):
             probe = torch.randn(2, flat.dim, dtype=flat.dtype, device=flat.device)
             density = Density(flat, probe)
             if "frames" not in self._modules:
-                findings = explore(density, tick)
-                self._build(findings)
-                if any(isinstance(layer, Warped) for layer in self.layers):
-                    # Its bijection bends one frame better than several frames tile a mode.
-                    self.frames = Frames(merge_touching(findings.mixture))
+                self._start_from(explore(density, tick))
         self._bind(density)
+
+    @property
+    def is_set_up(self) -> bool:
+        return self._density is not None
+
+    def with_layers(self, layers: Callable[[int], Sequence[Layer]]) -> "AutoSNF":
+        """A new guide with other layers, which starts from this one's set-up."""
+        new, frames = AutoSNF(self.model, layers), self.frames
+        mixture = as_frames(frames.log_weights, frames.loc, frames.scale)
+        new._start_from(Findings(mixture, Centring(self.precision, self.anchor), self.baseline))
+        new._bind(self.density)
+        return new
+
+    def _start_from(self, findings: Findings) -> None:
+        self._build(findings)
+        if any(isinstance(layer, Warped) for layer in self.layers):
+            # Its bijection bends one frame better than several frames tile a mode.
+            self.frames = Frames(merge_touching(findings.mixture))
 
     def _build(self, findings: Findings) -> None:
         self.frames = Frames(findings.mixture)
@@ -115,8 +135,10 @@ class AutoSNF(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # The shapes come from the set-up, which a loaded guide does not repeat.
-        mixture = Mixture(*(state[f"{prefix}frames.{key}"] for key in Mixture._fields))
-        if "frames" not in self._modules or self.frames.scale.shape != mixture.scale.shape:
+        mixture = as_frames(*(state[f"{prefix}frames.{key}"] for key in Mixture._fields))
+        if "frames" not in self._modules or any(
+            getattr(self.frames, key).shape != part.shape for key, part in mixture._asdict().items()
+        ):
             centring = Centring(*(state[prefix + key] for key in Centring._fields))
             self._build(Findings(mixture, centring, state[prefix + "baseline"]))
         super()._load_from_state_dict(state, prefix, *rest)
@@ -144,14 +166,19 @@ class AutoSNF(nn.Module):
             store.remove(self._name)
         self._name = None
 
-    def propose(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor | float]:
-        """Flat draws, their path log densities, and the log-probabilities of their decisions."""
+    def begin(self, shape: tuple[int, ...]) -> tuple[Tensor, Whitened, Context]:
+        """The start of each path, the density in its frame, and what the layers need."""
         mixture = self.frames()
         component = mixture.choose(shape)
         loc = mixture.loc
         start = torch.randn((*shape, loc.shape[1]), dtype=loc.dtype, device=loc.device)
-        bridge = Bridge(Whitened(self.density, mixture, component), StandardNormal())
-        z, log_ratio, log_choice = self.layers.push(start, Context(bridge))
+        target = Whitened(self.density, mixture, component)
+        return start, target, Context(Bridge(target, StandardNormal()))
+
+    def propose(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor | float]:
+        """Flat draws, their path log densities, and the log-probabilities of their decisions."""
+        start, (_, mixture, component), context = self.begin(shape)
+        z, log_ratio, log_choice = self.layers.push(start, context)
         u = mixture.place(z, component)
         if component is None:
             log_frame = -mixture.log_dets()[0]
@@ -161,24 +188,24 @@ class AutoSNF(nn.Module):
 
     def _draw(self, shape: torch.Size) -> tuple[Tensor, Tensor | float]:
         u, log_density, log_choice = self.propose(shape)
-        values, log_jacobians = self.density.values(u)
+        values, log_jacobians = self.density.values(self.density.flat.completed(u))
         shares = log_density.unsqueeze(-1) / log_jacobians.shape[-1] - log_jacobians
         return torch.cat([values, shares], -1), log_choice
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if torch.jit.is_tracing():
+            raise NotImplementedError("Pyro's Jit losses cannot trace AutoSNF. Use CompiledSVI.")
         store.announce(self._enter_store(args, kwargs), self)
         # The path's density rides on one real site: losses misread it on an auxiliary one.
-        latents, carrier = self.density.flat.latents.values(), self.density.flat.carrier
+        flat = self.density.flat
+        latents, carrier = flat.drawn.values(), flat.carrier
         sizes = [*(latent.shape.numel() for latent in latents), carrier.batch_shape.numel()]
         path = PathSite(self._draw, sum(sizes), self.baseline)
-        packed = pyro.sample("_AutoSNF_path", path, infer={"is_auxiliary": True})
+        packed = pyro.sample(f"_{self._name}_path", path, infer={"is_auxiliary": True})
         *parts, shares = packed.split(sizes, -1)
 
         frames = {frame.name: frame for latent in latents for frame in latent.plates}
-        plates = {
-            name: pyro.plate(name, None if frame.size == -1 else frame.size, dim=frame.dim)
-            for name, frame in frames.items()
-        }
+        plates = {name: plate_like(x, flat.minibatches.get(name)) for name, x in frames.items()}
         result = {}
         for latent, part in zip(latents, parts, strict=True):
             # The particle plates lie to the left of the site's own.
@@ -188,6 +215,11 @@ class AutoSNF(nn.Module):
             with ExitStack() as stack:
                 for frame in latent.plates:
                     stack.enter_context(plates[frame.name])
+                if any(flat.minibatches.get(frame.name) for frame in latent.plates):
+                    value = pyro.subsample(value, event_dim=len(latent.event_shape))
+                    log_density = (
+                        pyro.subsample(log_density, event_dim=0) if latent is carrier else 0.0
+                    )
                 site = PointMass(value, log_density, len(latent.event_shape))
                 result[latent.name] = pyro.sample(latent.name, site)
         return result
@@ -204,7 +236,8 @@ class AutoSNF(nn.Module):
         if self._density is None or self._name is not None:
             self._enter_store(args, kwargs)
         with torch.no_grad(), seeded(0):
-            values = self.density.values(self.propose((_SUMMARY_DRAWS,))[0])[0]
+            u = self.density.flat.completed(self.propose((_SUMMARY_DRAWS,))[0])
+            values = self.density.values(u)[0]
         levels = torch.as_tensor(quantiles, dtype=values.dtype, device=values.device).reshape(-1)
         # torch.quantile refuses large inputs.
         table = torch.cat([block.quantile(levels, 0) for block in values.split(1024, -1)], -1)

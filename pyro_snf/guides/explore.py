@@ -13,8 +13,9 @@ from pyro_snf.guides.centring import Centring, recentre
 from pyro_snf.guides.density import Density
 from pyro_snf.smc.clustering import MAX_DENSE_DIM
 from pyro_snf.smc.diagnostics import Reference
-from pyro_snf.smc.mixture import HeavyTailed, Mixture
+from pyro_snf.smc.mixture import Mixture
 from pyro_snf.smc.moves import Mover
+from pyro_snf.smc.product import Product
 from pyro_snf.smc.tempering import anneal, log_mean_exp
 
 _MAX_ROUNDS = 60
@@ -40,7 +41,7 @@ def explore(density: Density, tick: Callable[[], object]) -> Findings:
     flat = density.flat
     particles = 128 if not density.batched else 1024 if 128 < flat.dim <= MAX_DENSE_DIM else 512
     found = _search(density, particles, tick)
-    if found.mixture.size > 2 and density.batched:
+    if (found.mixture.size > 2 or isinstance(found.mixture, Product)) and density.batched:
         # Where there are several modes there may be more, too light for so few particles.
         flat.centring = {}
         found = _search(density, max(2 * particles, min(4 * density.chunk, 4096)), tick)
@@ -71,10 +72,12 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
         quiet = 0 if reference.drifted(point.x) is not None else quiet + 1
         if quiet == _QUIET_ROUNDS * (1 if mover.mixture.size == 1 else 3):
             break
-    _refuse_runaway(density, density.values(point.x)[0].abs() / _OVERFLOW, free=False)
+    _refuse_runaway(
+        density, density.values(density.flat.completed(point.x))[0].abs() / _OVERFLOW, free=False
+    )
     survey.validate(density, point.x[:512])
     mover.refit(point, 1.0, counts, extrapolate=False)
-    proposer = HeavyTailed(mover.mixture)
+    proposer = mover.mixture.heavy_tailed()
     x = proposer.sample(particles)
     log_evidence = log_mean_exp(density(x) - proposer(x)).fmax(log_mass[0].to(x.dtype))
     return Findings(mover.mixture, centring, finite(log_evidence))

@@ -1,9 +1,9 @@
 """One run of a Pyro model, as a function of one unconstrained vector."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,11 @@ from torch import Tensor
 
 from pyro_snf import sites
 from pyro_snf.annealing import finite
-from pyro_snf.compile.batching import unconstrained
+from pyro_snf.compile.batching import unconstrained, unvalidated
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.guides.centring import Centring
+from pyro_snf.guides.enumeration import Tables, enumerating
+from pyro_snf.guides.subsampling import all_rows, explained
 from pyro_snf.sites import Message
 
 
@@ -54,15 +56,32 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def run(self, handler: Messenger) -> None:
+    @classmethod
+    def of(cls, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> "Call":
+        if not isinstance(args, tuple | list):
+            raise TypeError(
+                f"model_args must be a tuple, not a {type(args).__name__}: write (data,)."
+            )
+        return cls(model, tuple(args), dict(kwargs or {}))
+
+    def run(self, handler: Messenger, around: Any = None) -> dict[str, int | None]:
+        """Run the model on all of its rows. Gives the subsample sizes that it asked for."""
         # Anything less than a bare block lets outer masks and plates into the model. Even behind
         # one, an outer plate keeps its dim, and would push the model's plates to the left.
         outer_plates, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
         try:
-            with suppress(Done), poutine.block(), handler:
+            with (
+                all_rows() as asked,
+                explained(asked),
+                suppress(Done),
+                poutine.block(),
+                around or nullcontext(),
+                handler,
+            ):
                 self.model(*self.args, **self.kwargs)
         finally:
             _DIM_ALLOCATOR._stack = outer_plates
+        return asked
 
 
 class Done(Exception):
@@ -81,6 +100,27 @@ class FlatModel:
     centring: dict[str, Centring]
     #: The dims of the plates that every site is in.
     shared_dims: tuple[int, ...]
+    #: The sizes in which the model subsamples its plates.
+    minibatches: dict[str, int | None] = field(default_factory=dict)
+    #: The latents that are summed out. Their spans are those of the noise that draws them.
+    discretes: dict[str, Latent] = field(default_factory=dict)
+    #: How many dims the plates take.
+    nesting: int = 0
+    #: A point at which the model is known to run.
+    example: Tensor | None = None
+
+    @property
+    def drawn(self) -> dict[str, Latent]:
+        return self.latents | self.discretes
+
+    @torch.no_grad()
+    def own_parameters(self) -> dict[str, Tensor]:
+        assert self.example is not None
+        with unvalidated():
+            return self.run(self.example).params
+
+    def layout(self) -> dict[str, list[int]]:
+        return {name: list(x.shape) for name, x in self.drawn.items()}
 
     @property
     def dim(self) -> int:
@@ -99,11 +139,40 @@ class FlatModel:
         }
 
     def run(self, u: Tensor, *, latents_only: bool = False) -> "Run":
-        run = Run(self, u, latents_only)
-        self.call.run(run)
-        if missing := self.latents.keys() - run.messages.keys():
+        """Discrete latents are enumerated or, if ``u`` is :meth:`completed`, drawn."""
+        if len(u) == self.dim:
+            return self.run_given(u, None, latents_only)
+        u, noise = u[: self.dim], u[self.dim :]
+        tables = self.run_given(u, None).tables()
+        indices, log_prob = tables.draw(self.split_noise(noise))
+        run = self.run_given(u, self.discrete_values(tables, indices))
+        run.log_jacobian = run.log_jacobian - log_prob.to(u.dtype)
+        return run
+
+    def run_given(
+        self, u: Tensor, given: dict[str, Tensor] | None, latents_only: bool = False
+    ) -> "Run":
+        run, listing = Run(self, u, given, latents_only), self.discretes and given is None
+        self.call.run(run, enumerating(self.nesting) if listing else None)
+        if missing := (self.latents if latents_only else self.drawn).keys() - run.messages.keys():
             raise _changed(min(missing))
         return run
+
+    def completed(self, u: Tensor) -> Tensor:
+        """Rows of ``u``, each followed by the noise that draws its discrete latents."""
+        if not self.discretes:
+            return u
+        size = max(latent.span.stop for latent in self.discretes.values())
+        noise = torch.rand((*u.shape[:-1], size), dtype=u.dtype, device=u.device)
+        return torch.cat([u, noise], -1)
+
+    def split_noise(self, noise: Tensor) -> dict[str, Tensor]:
+        return {name: noise[x.span].reshape(x.batch_shape) for name, x in self.discretes.items()}
+
+    def discrete_values(self, tables: Tables, indices: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: tables.value(name, indices[name], x.shape) for name, x in self.discretes.items()
+        }
 
     def log_density(self, u: Tensor) -> tuple[Tensor]:
         run = self.run(u)
@@ -112,12 +181,14 @@ class FlatModel:
     def values(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The latents' values, flattened and joined, and the log Jacobian from ``u`` to them.
 
+        ``u`` must be :meth:`completed`. The discrete draws' log-probability is taken off.
+
         The Jacobian is shared out over the carrier's batch. If all sites share a plate,
         ``RenyiELBO`` takes a bound for each element, which is one only if each holds the same
         part of the joint weight. The shares then offset the model's own, and sum to the same.
         """
         run = self.run(u, latents_only=not self.shared_dims)
-        values = [run.messages[name]["value"].reshape(-1).to(u.dtype) for name in self.latents]
+        values = [run.messages[name]["value"].reshape(-1).to(u.dtype) for name in self.drawn]
         shape = self.carrier.batch_shape
         shares = (run.log_jacobian / shape.numel()).expand(shape)
         if self.shared_dims:
@@ -132,7 +203,7 @@ class FlatModel:
 
     def site_of(self, column: int, free: bool = True) -> str:
         """The site that a column of the flat vector, or else of :meth:`values`, belongs to."""
-        for name, latent in self.latents.items():
+        for name, latent in self.drawn.items():
             column -= (latent.free_shape if free else latent.shape).numel()
             if column < 0:
                 return name
@@ -142,9 +213,12 @@ class FlatModel:
 class Run(Messenger):
     """Supplies the latents of one run, and keeps its sites."""
 
-    def __init__(self, flat: FlatModel, u: Tensor, latents_only: bool) -> None:
+    def __init__(
+        self, flat: FlatModel, u: Tensor, given: dict[str, Tensor] | None, latents_only: bool
+    ) -> None:
         super().__init__()
-        self.flat, self.latents_only = flat, latents_only
+        self.flat, self.given, self.latents_only = flat, given, latents_only
+        self.listing = bool(flat.discretes) and given is None
         # One split has a far cheaper gradient than a slice for each site.
         sizes = [latent.free_shape.numel() for latent in flat.latents.values()]
         self.parts = dict(zip(flat.latents, u.split(sizes), strict=True))
@@ -155,7 +229,12 @@ class Run(Messenger):
         #: For each hierarchical site, in free coordinates: value, prior loc and scale, log stretch.
         self.hierarchy: dict[str, tuple[Tensor, ...]] = {}
 
+    def tables(self) -> Tables:
+        return Tables(self.messages.values(), self.flat.nesting)
+
     def log_joint(self) -> Tensor:
+        if self.listing:
+            return self.tables().eliminate()[0]
         total = self.log_jacobian.new_zeros(())
         for msg in self.messages.values():
             if not sites.is_deterministic(msg):
@@ -167,8 +246,15 @@ class Run(Messenger):
     def _pyro_sample(self, msg: Message) -> None:
         if not sites.is_latent(msg):
             return
+        if msg["name"] in self.flat.discretes:
+            if self.given is None:
+                msg["infer"] = {**msg["infer"], "enumerate": "parallel", "expand": False}
+            else:
+                msg.update(value=self.given[msg["name"]], done=True)
+            return
         latent = self.flat.latents.get(msg["name"])
-        if latent is None or msg["fn"].shape() != latent.shape:
+        # Under enumeration a prior may have further dims. The survey has checked those.
+        if latent is None or not (self.listing or msg["fn"].shape() == latent.shape):
             raise _changed(msg["name"])
         u = self.parts.pop(latent.name).reshape(latent.free_shape)
         free, log_stretch = self._uncentre(msg, latent, u.to(latent.dtype))
@@ -186,7 +272,7 @@ class Run(Messenger):
         elif latent.name in self.flat.centring:
             self.log_jacobian = self.log_jacobian + log_stretch.sum()
         self.log_jacobian = self.log_jacobian + log_jacobian.sum().to(u.dtype)
-        msg.update(value=value, done=True)
+        msg["value"] = value  # not yet done: enumeration has still to note its dims
 
     def _uncentre(self, msg: Message, latent: Latent, u: Tensor) -> tuple[Tensor, Tensor]:
         free, log_stretch = u, torch.zeros_like(u)

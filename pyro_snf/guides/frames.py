@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.guides.density import Density
 from pyro_snf.smc.mixture import Mixture
+from pyro_snf.smc.product import as_frames
 
 
 class Frames(nn.Module):
@@ -30,7 +31,7 @@ class Frames(nn.Module):
     def forward(self) -> Mixture:
         if self.scale.dim() == 2:
             loc = self.loc + self.scale * self.shift
-            return Mixture(self.log_weights, loc, self.scale * self.stretch.exp())
+            return as_frames(self.log_weights, loc, self.scale * self.stretch.exp())
         # Adam's noise in D^2 entries would otherwise grow with D^2.
         lower = self.stretch.tril(-1) / self.loc.shape[1] ** 0.5
         stretch = lower + self.stretch.diagonal(0, -2, -1).exp().diag_embed()

@@ -25,3 +25,7 @@ def tight_layers(dim: int) -> list[Layer]:
 
 def _step_size(dim: int) -> float:
     return 0.3 * min(1, (10 / dim) ** 0.25)
+
+
+#: By the names under which they are saved.
+RECIPES = {"default": default_layers, "tight": tight_layers}

@@ -13,14 +13,16 @@ from pyro.util import check_site_shape
 from torch import Tensor
 
 from pyro_snf import sites
-from pyro_snf.compile.batching import unvalidated, vectorize
+from pyro_snf.compile.batching import first_line, unvalidated, vectorize
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call, Done, FlatModel, Latent, StructureError
+from pyro_snf.guides.subsampling import explained
 from pyro_snf.sites import Message
 from pyro_snf.smc.mixture import Mixture
 
 MAX_DIM = 100_000
 _PRIOR_DRAWS = 32
+_ENUMERATION_CHECKS = 6
 #: The starting scale of a real coordinate that has no prior.
 _FLAT_SCALE = 10.0
 #: The widest starting scale of a coordinate that passes through exp or a sigmoid.
@@ -34,11 +36,18 @@ class _PriorDraw(Messenger):
         super().__init__()
         self.count, self.tame = count, tame
         self.free: dict[str, Tensor] = {}
+        self.discrete: list[str] = []
+        self.minibatches: dict[str, int | None] = {}
         self.messages: dict[str, Message] = {}
 
     def _pyro_sample(self, msg: Message) -> None:
-        _refuse_subsampling(msg)
         if not sites.is_latent(msg):
+            return
+        if sites.is_enumerable(msg):
+            # Its prior's parameters may be wild.
+            values = msg["fn"].enumerate_support(expand=False).reshape(-1, *msg["fn"].event_shape)
+            msg.update(value=values[torch.randint(len(values), msg["fn"].batch_shape)], done=True)
+            self.discrete.append(msg["name"])
             return
         transform = sites.to_support(msg)
         shape = transform.inverse_shape(msg["fn"].shape())
@@ -69,20 +78,18 @@ def flatten(call: Call) -> FlatModel:
     """Lay the model's latent sites out in one vector."""
     with unvalidated(), torch.enable_grad():
         draw, log_probs = _first_run(call)
+        if draw.discrete and not draw.free:
+            raise NotImplementedError(
+                f"All latent sites, such as {draw.discrete[0]!r}, are discrete, and AutoSNF needs "
+                "a continuous one. Pyro's infer_discrete is exact for such a model."
+            )
         if not draw.free:
             raise ValueError("The model has no latent site: nothing is sampled without obs=.")
         total = sum(log_prob.sum() for log_prob in log_probs.values())
         latents, start = {}, 0
         for name, free in draw.free.items():
             msg = draw.messages[name]
-            latents[name] = Latent(
-                name,
-                torch.Size(msg["fn"].batch_shape),
-                torch.Size(msg["fn"].event_shape),
-                tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized),
-                free.dtype,
-                free.shape,
-                slice(start, start + free.numel()),
+            latents[name] = _latent(msg, free.dtype, free.shape, start)._replace(
                 hierarchical=any(x.requires_grad for x in sites.location_scale(msg) or ()),
                 padded=_is_padded(msg, total),
             )
@@ -99,6 +106,15 @@ def flatten(call: Call) -> FlatModel:
         dims = tuple(frame.dim for frame in shared if frame.vectorized)
         flat = FlatModel(call, latents, dtype, device, {}, dims)
         u = torch.cat([free.detach().reshape(-1).to(dtype) for free in draw.free.values()])
+        flat.example, flat.minibatches, start = u, draw.minibatches, 0
+        flat.nesting = max(log_prob.dim() for log_prob in log_probs.values())
+        for name in draw.discrete:
+            msg = draw.messages[name]
+            flat.discretes[name] = _latent(msg, msg["value"].dtype, msg["fn"].batch_shape, start)
+            start = flat.discretes[name].span.stop
+        if flat.discretes:
+            _summed_out(flat, u)
+            latents = flat.latents
         if any(latent.dtype != dtype for latent in latents.values()):
             # Follow the data's precision, unless the model multiplies matrices that do not.
             flat.latents = {name: x._replace(dtype=dtype) for name, x in latents.items()}
@@ -109,17 +125,36 @@ def flatten(call: Call) -> FlatModel:
         return flat
 
 
+def _latent(msg: Message, dtype: torch.dtype, free_shape: torch.Size, start: int) -> Latent:
+    fn, span = msg["fn"], slice(start, start + math.prod(free_shape))
+    plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
+    shapes = torch.Size(fn.batch_shape), torch.Size(fn.event_shape)
+    return Latent(msg["name"], *shapes, plates, dtype, torch.Size(free_shape), span)
+
+
 def _first_run(call: Call) -> tuple[_PriorDraw, dict[str, Tensor]]:
     for attempt in range(10):
         draw = _PriorDraw(tame=attempt > 1)
         try:
-            call.run(draw)
-            log_probs = {name: _checked_log_prob(msg) for name, msg in draw.messages.items()}
+            draw.minibatches = call.run(draw)
+            with explained(draw.minibatches):
+                _refuse_lone_rows(draw)
+                log_probs = {name: _checked_log_prob(msg) for name, msg in draw.messages.items()}
             break
         except torch.linalg.LinAlgError:
             if attempt == 9:
                 raise
     return draw, log_probs
+
+
+def _refuse_lone_rows(draw: _PriorDraw) -> None:
+    """A minibatch of one row would be broadcast over all of them."""
+    for name, msg in draw.messages.items():
+        for frame in msg["cond_indep_stack"]:
+            if frame.vectorized and draw.minibatches.get(frame.name) == 1 and sites.is_data(msg):
+                shape, axis = msg["value"].shape, frame.dim - msg["fn"].event_dim
+                if len(shape) >= -axis and shape[axis] != frame.size:
+                    raise ValueError(f"The site {name!r} has the data of one row only.")
 
 
 def _checked_log_prob(msg: Message) -> Tensor:
@@ -133,13 +168,35 @@ def _checked_log_prob(msg: Message) -> Tensor:
     return log_prob
 
 
-def _refuse_subsampling(msg: Message) -> None:
-    for frame in msg["cond_indep_stack"]:
-        if frame.full_size is not None and frame.size != frame.full_size:
-            raise NotImplementedError(
-                f"The site {msg['name']!r} is in the subsampled plate {frame.name!r}, and AutoSNF "
-                "needs all of the data. Remove subsample and subsample_size from that plate."
-            )
+def _summed_out(flat: FlatModel, u: Tensor) -> None:
+    """Check that the model can enumerate its discrete latents, against runs that are given them."""
+    try:
+        flat.latents, latents = (
+            {k: x._replace(hierarchical=False) for k, x in flat.latents.items()},
+            flat.latents,
+        )
+        run = flat.run(u)
+        tables = run.tables()
+        tables.eliminate()
+        for _ in range(_ENUMERATION_CHECKS):
+            noise = flat.split_noise(flat.completed(u)[flat.dim :])
+            indices = tables.anywhere(noise)
+            given = flat.run_given(u, flat.discrete_values(tables, indices))
+            totals = tables.at(indices) + run.log_jacobian, given.log_joint() + given.log_jacobian
+            if not torch.allclose(
+                totals[0].double(), totals[1].double(), 1e-5, 1e-4, equal_nan=True
+            ):
+                raise NotImplementedError("Its density is not the same when they are enumerated.")
+    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise NotImplementedError(
+            f"The discrete sites ({', '.join(map(repr, list(flat.discretes)[:5]))}) cannot be "
+            f"summed out: {first_line(error)} As for TraceEnum_ELBO, the model must broadcast over "
+            "their values, use each only within its plates, and not branch on them. Otherwise sum "
+            "them out yourself, by a logsumexp in pyro.factor."
+        ) from error
+    for name, latent in latents.items():
+        if run.messages[name]["fn"].shape() == latent.shape:
+            flat.latents[name] = latent
 
 
 def _is_padded(msg: Message, total: Tensor | int) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_snf.compile.batching import unvalidated
 from pyro_snf.compile.svi import CompiledSVI
 from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.guides.subsampling import all_rows
 
 #: Steps in a window; fewer if they take longer than some seconds.
 _WINDOW, _SHORT_WINDOW, _WINDOW_SECONDS = 25, 10, 2.0
@@ -30,6 +31,7 @@ _NATS_PER_SECOND = 2.0
 class Training(NamedTuple):
     losses: list[float]
     problems: list[str]
+    interrupted: bool
 
 
 def train(
@@ -37,24 +39,32 @@ def train(
 ) -> Training:
     """Take ``steps`` steps or, given None, lower the rate at each plateau and stop at the second.
 
-    A window that diverges is undone, so a run never ends worse than it has been.
+    A window that diverges is undone, so a run never ends worse than it has been. Ctrl-C ends the
+    run after its last whole window.
     """
     model, args, kwargs = guide.density.flat.call
-    with torch.no_grad(), unvalidated():
-        own = guide.density.flat.run(guide.frames.loc[0]).params
+    own = guide.density.flat.own_parameters()
     rates = _Rates(list(own.values()))
     svi = CompiledSVI(model, guide, rates.optim, loss, expected_steps=steps or 0)
     progress = _Progress([*guide.parameters(), *own.values()])
 
     losses: list[float] = []
+    interrupted = False
     limit, plateaus = _MAX_STEPS if steps is None else steps, 0
     while len(losses) < limit:
         window = []
-        for _ in range(min(_WINDOW, limit - len(losses))):
-            window.append(_step(svi, args, kwargs))
-            report(window[-1])
-            if len(window) >= _SHORT_WINDOW and len(window) * svi.graph_seconds > _WINDOW_SECONDS:
-                break
+        try:
+            for _ in range(min(_WINDOW, limit - len(losses))):
+                window.append(_step(svi, args, kwargs))
+                report(window[-1])
+                if (
+                    len(window) >= _SHORT_WINDOW
+                    and len(window) * svi.graph_seconds > _WINDOW_SECONDS
+                ):
+                    break
+        except KeyboardInterrupt:
+            interrupted = True
+            break
         losses += window
         outcome = progress.judge(window)
         rates.observe(len(window), diverged=outcome == "diverged")
@@ -74,17 +84,17 @@ def train(
 
     problems = []
     unfinished = len(losses) == limit if steps is None else rates.travelling
-    if own and (unfinished or math.isinf(progress.best)):
+    if own and (unfinished or interrupted or math.isinf(progress.best)):
         problems.append(
             f"The model's parameters ({', '.join(own)}) did not converge. Take more steps, start "
             "them nearer their optimum, or give them priors."
         )
-    return Training(losses, problems)
+    return Training(losses, problems, interrupted)
 
 
 def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
     # A draw where the model has no density spoils its window, and must not end the fit.
-    with unvalidated(), warnings.catch_warnings():
+    with unvalidated(), all_rows(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Encountered NaN")
         try:
             return svi.step(*args, **kwargs)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.survey import wide_start
 from pyro_snf.smc.diagnostics import Reference, memory, pareto_k
 from pyro_snf.smc.evidence import bridge_sampling
-from pyro_snf.smc.mixture import HeavyTailed, Mixture, of_component
+from pyro_snf.smc.mixture import Mixture
 from pyro_snf.smc.moves import Mover
+from pyro_snf.smc.product import Product, as_frames
 from pyro_snf.smc.tempering import anneal, effective_size, log_mean_exp, resample
 
 POPULATIONS = 4
@@ -57,6 +58,8 @@ class Draws(NamedTuple):
     shift: float
     #: A coordinate whose law was still changing when the moves ended.
     drifting: int | None
+    #: The independent draws that these are worth, for the worst coordinate.
+    effective_size: float
 
 
 @dataclass
@@ -95,7 +98,11 @@ class Corrector:
 
         draws = self._from_weights(x, log_weights, n) if weights.suffice else None
         if draws is None or missing_mass(guide, draws) > 0.5:
-            self.start = frames if frames.size == 1 else _around(guide, frames)
+            self.start = (
+                frames
+                if frames.size == 1 or isinstance(frames, Product)
+                else _around(guide, frames)
+            )
             draws = self._from_tempering(n)
         for _ in range(_MAX_ATTEMPTS):
             if draws.shift > _MAX_SHIFT:  # start afresh from frames that cover the new ground
@@ -111,6 +118,25 @@ class Corrector:
         self.least_rounds = needed if draws.shift else max(self.least_rounds // 3, 2)
         self.tick, self.attempts = _silent, 1
         return self, weights, self._bridged(draws)
+
+    def state(self) -> dict[str, Any]:
+        tuning = ("oversampling", "moves_per_stage", "least_rounds", "attempts")
+        return {
+            "mixture": list(self.mover.mixture),
+            "step_size": self.mover.step_size,
+            "start": self.start and list(self.start),
+            "tuning": {name: getattr(self, name) for name in tuning},
+        }
+
+    @classmethod
+    def from_state(cls, guide: AutoSNF, state: dict[str, Any]) -> "Corrector":
+        mixture, start = (
+            state[key] and as_frames(*(part.to(guide.anchor) for part in state[key]))
+            for key in ("mixture", "start")
+        )
+        return cls(
+            guide, Mover(mixture, state["step_size"]), _silent, start=start, **state["tuning"]
+        )
 
     @torch.no_grad()
     def draw(self, n: int) -> Draws:
@@ -140,7 +166,7 @@ class Corrector:
 
     def _from_tempering(self, n: int) -> Draws:
         assert self.start is not None
-        start = HeavyTailed(self.start)
+        start = self.start.heavy_tailed()
         point, log_masses = anneal(
             Bridge(self.guide.density, start),
             start.sample(n),
@@ -156,7 +182,7 @@ class Corrector:
 
     def _bridged(self, draws: Draws) -> Draws:
         """Take the evidence from the draws themselves, which reach tails that weights miss."""
-        proposer, point = HeavyTailed(self.mover.mixture), draws.point
+        proposer, point = self.mover.mixture.heavy_tailed(), draws.point
         x = proposer.sample(len(point.x))
         estimate, error = bridge_sampling(
             point.log_prob(1.0).double() - proposer(point.x),
@@ -175,7 +201,7 @@ class Corrector:
     def _move(self, point: Point, log_evidence: float, error: float, size: float) -> Draws:
         """Move the particles until their law stops changing."""
         first = reference = Reference(point.x, size)
-        total = 0
+        start, total = point.x, 0
         for _ in range(self.attempts):
             point, rounds, remembered = self._forget(point)
             total += rounds
@@ -187,17 +213,23 @@ class Corrector:
         shift = first.shift(point.x).max().item()
         error = math.hypot(error, shift)
         acceptance = self.mover.acceptance
-        return Draws(point, log_evidence, error, total, acceptance, remembered, shift, drifting)
+        # Copies of one particle stay alike for as long as they remember it, its mode included.
+        alike = memory(*((x - start.mean(0)) / start.std(0) for x in (start, point.x)))
+        worth = 1 / (1 / len(start) + alike.max().item() ** 2 * max(1 / size - 1 / len(start), 0))
+        return Draws(
+            point, log_evidence, error, total, acceptance, remembered, shift, drifting, worth
+        )
 
     def _forget(self, point: Point) -> tuple[Point, int, Tensor]:
         """Move until the particles no longer remember where they stood."""
         mover, bridge = self.mover, Bridge(self.guide.density)
         self._refit(point)
-        before = _whiten(mover.mixture, point.x)
+        # Moves need not mix between modes, whose masses the weights get right.
+        before = mover.mixture.in_own_frame(point.x)
         for rounds in range(1, max(_MAX_ROUNDS, self.least_rounds) + 1):
             point = mover.move(bridge, 1.0, point, max_leapfrogs=32, explore=rounds > 1)
             self.tick()
-            remembered = memory(before, _whiten(mover.mixture, point.x))
+            remembered = memory(before, mover.mixture.in_own_frame(point.x))
             if rounds >= self.least_rounds and remembered.max() < memory_limit(len(before)):
                 break
         return point, rounds, remembered
@@ -227,8 +259,3 @@ def missing_mass(guide: AutoSNF, draws: Draws) -> float:
 
 def memory_limit(n: int) -> float:
     return max(_MAX_MEMORY, 5 / math.sqrt(n))
-
-
-def _whiten(mixture: Mixture, x: Tensor) -> Tensor:
-    """Each particle in its own mode's frame: moves need not mix what the weights get right."""
-    return of_component(mixture.whiten(x), mixture.log_joint(x).argmax(-1))

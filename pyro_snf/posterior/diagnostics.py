@@ -1,7 +1,13 @@
 """The verdict on a fit."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
+
+from pyro_snf.distributions.adjusted import AdjustedKernel
+from pyro_snf.guides.auto import AutoSNF
+from pyro_snf.layers.mcmc import MCMCLayer
 from pyro_snf.posterior.correction import (
     POPULATIONS,
     Corrector,
@@ -11,9 +17,23 @@ from pyro_snf.posterior.correction import (
     missing_mass,
 )
 from pyro_snf.smc.diagnostics import Reference
+from pyro_snf.smc.moves import DIVERGENT
 
 _MAX_EVIDENCE_ERROR = 0.1
+_PATHS = 512
 _REMEDY = "Try more training (steps=...), a stronger prior on it, or another parameterisation."
+
+
+class LayerReport(NamedTuple):
+    name: str
+    #: The share of proposals accepted; None if the layer has no accept step.
+    acceptance: float | None
+    #: The share of paths whose log weight it lowered by more than 1,000.
+    divergences: float
+
+    def __str__(self) -> str:
+        accepted = "" if self.acceptance is None else f"{self.acceptance:.0%} accepted, "
+        return f"{self.name}, {accepted}{self.divergences:.1%} diverged"
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +61,11 @@ class Diagnostics:
     memory: float
     #: The worst R-hat between the populations.
     r_hat: float
+    #: The independent draws that those behind the verdict are worth, for the worst coordinate.
+    effective_sample_size: float
+    #: The share of the correction's last trajectories that diverged.
+    divergences: float
+    layers: tuple[LayerReport, ...]
 
     @property
     def ok(self) -> bool:
@@ -51,9 +76,12 @@ class Diagnostics:
         rows = {
             "log evidence": f"{self.log_evidence:.3f} +/- {self.log_evidence_error:.3f}",
             "guide": f"ELBO {self.elbo:.3f}, {self.components} component(s)",
+            **{f"layer {index}": str(layer) for index, layer in enumerate(self.layers)},
             "weights": f"{self.efficiency:.0%} effective, Pareto k {self.pareto_k:.2f}",
             "correction": f"{route}, then {self.rounds} rounds of moves, "
-            f"{self.acceptance:.0%} accepted, correlation left {self.memory:.2f}",
+            f"{self.acceptance:.0%} accepted, {self.divergences:.1%} diverged",
+            "draws": f"worth {self.effective_sample_size:.0f} independent ones, "
+            f"correlation left {self.memory:.2f}",
             "populations": f"{POPULATIONS}, R-hat {self.r_hat:.3f}",
         }
         lines = ["Verdict: ok" if self.ok else "Verdict: do not trust this fit"]
@@ -78,7 +106,9 @@ def diagnose(
             f"The site {site_of(draws.drifting)!r} was still drifting under the moves: the guide "
             f"misses part of the posterior, or the posterior is improper. {_REMEDY}"
         )
+    worth = draws.effective_size
     if not r_hat.max() < 1.01 + 4 * POPULATIONS / len(x):
+        worth = min(worth, POPULATIONS / (r_hat.max().item() ** 2 - 1))
         problems.append(
             f"Independent populations disagree on the site {site_of(int(r_hat.argmax()))!r}, "
             f"often a sign of several modes. {_REMEDY}"
@@ -104,4 +134,29 @@ def diagnose(
         acceptance=draws.acceptance,
         memory=draws.memory.max().item(),
         r_hat=r_hat.max().item(),
+        effective_sample_size=worth,
+        divergences=corrector.mover.divergences,
+        layers=_layer_reports(corrector.guide),
     )
+
+
+@torch.no_grad()
+def _layer_reports(guide: AutoSNF) -> tuple[LayerReport, ...]:
+    z, target, context = guide.begin((_PATHS,))
+    reports, before = [], target(z)
+    for layer in guide.layers:
+        accepted = []
+        if isinstance(layer, MCMCLayer) and issubclass(layer.kernel, AdjustedKernel):
+            x = z
+            for stage in layer.stages(context):
+                start, x = x, stage.push.draw(x).value
+                accepted.append((x != start).any(-1).double().mean().item())
+        z, log_ratio, _ = layer.push(z, context)
+        after = target(z) if z.shape[-1] == guide.density.flat.dim else before
+        diverged = before.isfinite() & ~(after - before + log_ratio > -DIVERGENT)
+        acceptance = sum(accepted) / len(accepted) if accepted else None
+        reports.append(
+            LayerReport(type(layer).__name__, acceptance, diverged.double().mean().item())
+        )
+        before = after
+    return tuple(reports)

@@ -5,20 +5,65 @@ from typing import Any
 
 import numpy as np
 import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_snf import sites
 from pyro_snf.compile.batching import unvalidated
 from pyro_snf.guides.density import Density
+from pyro_snf.guides.flat import Call
 from pyro_snf.sites import Message
 
 
 def parameters(density: Density, u: Tensor) -> dict[str, Tensor]:
     """The latent and deterministic sites of each row of ``u``."""
-    latents = density.flat.latents
-    return _collect(
-        density, u, lambda msg: msg["name"] in latents or sites.is_deterministic(msg), _value
-    )
+    flat = density.flat
+
+    def wanted(msg: Message) -> bool:
+        return msg["name"] in flat.drawn or sites.is_deterministic(msg)
+
+    return _collect(density, u, wanted, _value)
+
+
+def predictions(density: Density, u: Tensor, call: Call, redraw: set[str]) -> dict[str, Tensor]:
+    """The sites of another call of the model, given the latents of each row of ``u``."""
+    kept = density.flat.drawn.keys() - redraw
+
+    def run(row: Tensor) -> dict[str, Message]:
+        fitted = density.flat.run(row, latents_only=True).messages
+        call.run(given := _Given({name: fitted[name]["value"] for name in kept}))
+        return given.messages
+
+    def wanted(msg: Message) -> bool:
+        unseen = not msg["is_observed"] and msg["name"] not in kept
+        return unseen or sites.is_deterministic(msg) or _can_replicate(msg)
+
+    def read(msg: Message) -> Tensor:
+        return _replicate(msg) if sites.is_data(msg) else _value(msg)
+
+    return _collect(density, u, wanted, read, random=True, run=run)
+
+
+class _Given(Messenger):
+    def __init__(self, values: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+        self.messages: dict[str, Message] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if sites.is_latent(msg) and (value := self.values.get(msg["name"])) is not None:
+            if value.shape != msg["fn"].shape():
+                raise ValueError(
+                    f"The latent site {msg['name']!r} was fitted with the shape "
+                    f"{tuple(value.shape)}, but now has {tuple(msg['fn'].shape())}. To draw it "
+                    f"from its prior for the new rows, pass redraw=[{msg['name']!r}]."
+                )
+            msg.update(value=value, done=True)
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if not site_is_subsample(msg):
+            self.messages[msg["name"]] = msg
 
 
 def to_arviz(density: Density, u: Tensor, log_density: Tensor, chains: int) -> Any:
@@ -61,15 +106,17 @@ def _collect(
     wanted: Callable[[Message], bool],
     read: Callable[[Message], Tensor],
     random: bool = False,
+    run: Callable[[Tensor], dict[str, Message]] | None = None,
 ) -> dict[str, Tensor]:
     with unvalidated():
-        names = [name for name, msg in density.flat.run(u[0]).messages.items() if wanted(msg)]
+        first = run(u[0]) if run else density.flat.run(u[0]).messages
+        names = [name for name, msg in first.items() if wanted(msg)]
     if not names:
         return {}
     latents_only = density.flat.latents.keys() >= set(names)
 
     def on_row(row: Tensor) -> tuple[Tensor, ...]:
-        messages = density.flat.run(row, latents_only=latents_only).messages
+        messages = run(row) if run else density.flat.run(row, latents_only=latents_only).messages
         return tuple(read(messages[name]) for name in names)
 
     def on_chunk(chunk: Tensor) -> tuple[Tensor, ...]:

@@ -2,6 +2,8 @@
 
 import math
 import operator
+import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor
 
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.density import Density
-from pyro_snf.posterior import export
-from pyro_snf.posterior.correction import POPULATIONS, Corrector, Draws
+from pyro_snf.guides.flat import Call
+from pyro_snf.posterior import export, saving
+from pyro_snf.posterior.correction import POPULATIONS, Corrector
 from pyro_snf.posterior.diagnostics import Diagnostics
 from pyro_snf.seeding import seeded
 
@@ -24,12 +27,17 @@ class Result:
     """
 
     def __init__(
-        self, corrector: Corrector, draws: Draws, diagnostics: Diagnostics, losses: list[float]
+        self,
+        corrector: Corrector,
+        draws: Tensor,
+        log_density: Tensor,
+        diagnostics: Diagnostics,
+        losses: list[float],
     ) -> None:
         self.guide: AutoSNF = corrector.guide
         self.diagnostics, self.losses = diagnostics, losses
         self._corrector = corrector
-        self._draws, self._log_density = draws.point.x, draws.point.log_prob(1.0)
+        self._draws, self._log_density = draws, log_density
         self._fingerprint = fingerprint(self.guide.density, self._draws)
 
     @property
@@ -41,25 +49,76 @@ class Result:
 
         Each has shape ``(n, *site_shape)``. Without a seed, torch's global generator is used.
         """
+        with seeded(seed):
+            return export.parameters(self.guide.density, self._new_draws(n))
+
+    def predict(
+        self,
+        *args: Any,
+        num_samples: int = 1000,
+        redraw: Collection[str] = (),
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Tensor]:
+        """Run the model on new arguments, once for each of ``num_samples`` posterior draws.
+
+        Gives its data sites, drawn anew, its deterministic sites, and any latents not fitted.
+
+        :param redraw: latents that belong to the fitted rows, to be drawn from their prior.
+        """
+        flat = self.guide.density.flat
+        redraw = {redraw} if isinstance(redraw, str) else set(redraw)
+        if unknown := redraw - flat.drawn.keys():
+            raise ValueError(f"redraw names {min(unknown)!r}, which is no latent site of the fit.")
+        with seeded(seed):
+            call = Call(flat.call.model, args, kwargs)
+            return export.predictions(
+                self.guide.density, self._new_draws(num_samples), call, redraw
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for :func:`load`. It holds neither the model nor its data."""
+        self._refuse_changed_model()
+        flat, diagnostics = self.guide.density.flat, self.diagnostics
+        contents = {
+            "sites": flat.layout(),
+            "parameters": {name: p.detach() for name, p in flat.own_parameters().items()},
+            "recipe": self.guide.recipe,
+            "guide": {name: x.detach() for name, x in self.guide.state_dict().items()},
+            "corrector": self._corrector.state(),
+            "draws": self._draws,
+            "lp": self._log_density,
+            "fingerprint": self._fingerprint,
+            "diagnostics": {**vars(diagnostics), "layers": list(map(list, diagnostics.layers))},
+            "losses": self.losses,
+        }
+        saving.write(path, contents)
+
+    def _new_draws(self, n: int) -> Tensor:
         if operator.index(n) < 1:
-            raise ValueError(f"sample needs n >= 1, not {n}.")
+            raise ValueError(f"The number of draws must be 1 or more, not {n}.")
         self._refuse_changed_model()
         # Resampling needs a crowd, and only two batch sizes are ever captured.
         full = len(self._draws)
         size = full // POPULATIONS if n <= full // POPULATIONS else full
-        with seeded(seed):
-            batches = [self._corrector.draw(size).point.x for _ in range(math.ceil(n / size))]
-            u = torch.cat(batches)
-            return export.parameters(self.guide.density, u[torch.randperm(len(u))[:n]])
+        u = torch.cat([self._corrector.draw(size).point.x for _ in range(math.ceil(n / size))])
+        return self.guide.density.flat.completed(u[torch.randperm(len(u))[:n]])
 
     def to_arviz(self, *, seed: int | None = None) -> Any:
         """The draws behind the verdict for ArviZ, with the independent populations as chains."""
         self._refuse_changed_model()
         with seeded(seed):
-            return export.to_arviz(self.guide.density, self._draws, self._log_density, POPULATIONS)
+            u = self.guide.density.flat.completed(self._draws)
+            return export.to_arviz(self.guide.density, u, self._log_density, POPULATIONS)
+
+    def has_density(self, expected: Tensor, roundings: int = 8) -> bool:
+        """Whether the model now has these log densities at the first two draws."""
+        found = fingerprint(self.guide.density, self._draws).to(expected)
+        tolerance = roundings * max(torch.finfo(x.dtype).eps for x in (expected, self._draws))
+        return torch.allclose(found, expected, tolerance, tolerance, equal_nan=True)
 
     def _refuse_changed_model(self) -> None:
-        if not same_density(fingerprint(self.guide.density, self._draws), self._fingerprint):
+        if not self.has_density(self._fingerprint):
             raise RuntimeError(
                 "The model's density has changed since it was fitted: data, a global variable or "
                 "a pyro.param that it reads is no longer the same. Restore it, or fit again. "
@@ -67,14 +126,10 @@ class Result:
             )
 
     def __repr__(self) -> str:
-        return f"Posterior of {', '.join(self.guide.density.flat.latents)}\n{self.diagnostics}"
+        return f"Posterior of {', '.join(self.guide.density.flat.drawn)}\n{self.diagnostics}"
 
 
 @torch.no_grad()
 def fingerprint(density: Density, u: Tensor) -> Tensor:
     """The log density at a few points, straight from the model's code."""
     return density.map(density.flat.log_density, u[:2], loop=True)[0]
-
-
-def same_density(one: Tensor, other: Tensor) -> bool:
-    return torch.allclose(one, other, rtol=8 * torch.finfo(one.dtype).eps, atol=0, equal_nan=True)

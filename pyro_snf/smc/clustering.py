@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from pyro_snf.smc.mixture import Mixture
+from pyro_snf.smc.product import Product
 
 #: Above this dimension, frames are diagonal.
 MAX_DENSE_DIM = 256
 MAX_COMPONENTS = 64
+_MAX_OWN_MODES = 4
+#: The log weight of a frame that only fills a table.
+_ABSENT = -1e30
 #: Each further component must gain this many nats for each particle that it concerns.
 _MIN_GAIN = 0.15
 _MAX_GROWTH = 10.0
@@ -26,6 +30,41 @@ def fit_mixture(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool) -> 
     :param extrapolate: follow the scores beyond the particles. That finds a Gaussian exactly
         from wherever they are, but overshoots a density that ends in a wall.
     """
+    product = _fit_product(x, score, counts)
+    if product is None:
+        return _fit_joint(x, score, counts, extrapolate, MAX_COMPONENTS)
+    modes = (product.log_weights > _ABSENT).sum(0).double().prod()
+    joint = _fit_joint(
+        x, score, counts, extrapolate, 4 if modes > 16 * MAX_COMPONENTS else MAX_COMPONENTS
+    )
+    parameters = joint.scale.count_nonzero() + joint.loc.numel() - 2 * product.loc.numel()
+    return product if (product(x) - joint(x)).sum() > -parameters / 2 else joint
+
+
+def _fit_product(x: Tensor, score: Tensor, counts: Tensor) -> Product | None:
+    """Frames for each coordinate, if several have modes of their own and none are correlated."""
+    if len(x) < 64:
+        return None
+    wide = (x.std(0) * score.std(0) > 2).nonzero()[:, 0]
+    if not 3 <= len(wide) <= MAX_DENSE_DIM:
+        return None
+    correlations = x[:, wide].T.corrcoef().fill_diagonal_(0).abs()
+    if not correlations.amax(0).median() < 0.2 + 3 / math.sqrt(len(x)):
+        return None
+    floor = 4 * torch.finfo(x.dtype).eps * x.abs().median(0).values + 1e-18
+    loc, scale = (p.repeat(_MAX_OWN_MODES, 1) for p in _fit_gaussian(x, score, floor, False, False))
+    log_weights = torch.full_like(loc, _ABSENT).index_fill(0, wide.new_zeros(1), 0.0)
+    for column in wide.tolist():
+        own = _fit_joint(x[:, [column]], score[:, [column]], counts, False, _MAX_OWN_MODES)
+        for table, part in zip((log_weights, loc, scale), own, strict=True):
+            table[: own.size, column] = part.flatten()
+    sizes = (log_weights > _ABSENT).sum(0)
+    if (sizes > 1).sum() < 3:
+        return None
+    return Product(*(table[: sizes.max()] for table in (log_weights, loc, scale)))
+
+
+def _fit_joint(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool, most: int) -> Mixture:
     dtype, dense = x.dtype, x.shape[1] <= MAX_DENSE_DIM
     x, score = x.double(), score.double()
     # Rounding makes finer scales than this meaningless.
@@ -53,7 +92,7 @@ def fit_mixture(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool) -> 
         return (first + second, parted) if parted > whole + _MIN_GAIN * n else ([rows], whole)
 
     everything = torch.arange(len(x), device=x.device)
-    clusters = split(everything, MAX_COMPONENTS)[0] if len(x) > 1 else [everything]
+    clusters = split(everything, most)[0] if len(x) > 1 else [everything]
     if len(clusters) > 1:
         for _ in range(2):  # a cut can pass through a mode
             nearest = fit(clusters, False).log_joint(x).argmax(-1)
@@ -64,7 +103,7 @@ def fit_mixture(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool) -> 
 
 def merge_touching(mixture: Mixture) -> Mixture:
     """One frame for each mode that several share, where a single Gaussian is not far off."""
-    if mixture.size == 1:
+    if mixture.size == 1 or isinstance(mixture, Product):
         return mixture
     x = mixture.sample(_MERGING_DRAWS)
     log_joint = mixture.log_joint(x)

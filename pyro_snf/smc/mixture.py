@@ -58,6 +58,12 @@ class Mixture(NamedTuple):
         """The log density of ``x`` and each component, of shape (..., K)."""
         return self.log_weights - self.log_dets() + log_standard_normal(self.whiten(x))
 
+    def in_own_frame(self, x: Tensor) -> Tensor:
+        return of_component(self.whiten(x), self.log_joint(x).argmax(-1))
+
+    def heavy_tailed(self) -> "HeavyTailed":
+        return HeavyTailed(self)
+
     def sample(self, n: int) -> Tensor:
         return self.place(self.loc.new_empty(n, self.loc.shape[1]).normal_(), self.choose((n,)))
 

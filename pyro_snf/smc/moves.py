@@ -10,8 +10,10 @@ from torch import Tensor
 from pyro_snf.annealing import Bridge, Point
 from pyro_snf.distributions.dynamics import accept, half_square, leapfrog
 from pyro_snf.smc.clustering import fit_mixture
-from pyro_snf.smc.mixture import HeavyTailed, Mixture, pick
+from pyro_snf.smc.mixture import Mixture, pick
 
+#: A move that loses more log weight than this has diverged.
+DIVERGENT = 1000.0
 _TARGET_ACCEPTANCE = 0.75
 #: A quarter period of N(0, I), after which a trajectory has forgotten its start.
 _TRAJECTORY = math.pi / 2
@@ -25,6 +27,8 @@ class Mover:
     step_size: float = 0.5
     #: The share of the last round's proposals that were accepted.
     acceptance: float = 0.0
+    #: The share of the last trajectories that diverged.
+    divergences: float = 0.0
 
     def refit(self, point: Point, beta: float, counts: Tensor, extrapolate: bool) -> None:
         """Fit the mixture to the particles that have a positive count."""
@@ -43,7 +47,7 @@ class Mover:
         return self._hmc(bridge, beta, point, max_leapfrogs)
 
     def _jump(self, bridge: Bridge, beta: float, point: Point) -> Point:
-        proposer = HeavyTailed(self.mixture)
+        proposer = self.mixture.heavy_tailed()
         proposal = bridge.at(proposer.sample(len(point.x)), beta, score=True)
         return self._decide(point, proposal, beta, proposer(point.x) - proposer(proposal.x))
 
@@ -63,7 +67,11 @@ class Mover:
         log_correction = half_square(before) - half_square(after)
         if component is not None:  # the way back must choose the same frame
             change = mixture.log_joint(proposal.x).log_softmax(-1) - shares
-            log_correction = log_correction + change.gather(-1, component[:, None])[:, 0]
+            log_correction = log_correction + change.gather(-1, component[..., None]).reshape(
+                len(change), -1
+            ).sum(-1)
+        gain = proposal.log_prob(beta) - point.log_prob(beta) + log_correction
+        self.divergences = 1 - (gain > -DIVERGENT).double().mean().item()
         point = self._decide(point, proposal, beta, log_correction)
         factor = math.exp(1.5 * (self.acceptance - _TARGET_ACCEPTANCE))
         self.step_size = min(max(self.step_size * factor, 1e-6), 1.2)

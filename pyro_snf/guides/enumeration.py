@@ -1,0 +1,133 @@
+"""Summing a model's discrete latents out, and drawing them afterwards.
+
+This is variable elimination over plates (Obermeyer et al., 2019). Pyro's own cannot run under
+vmap, and works on exponentials, which underflow far from the posterior.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.runtime import _ENUM_ALLOCATOR
+from torch import Tensor
+
+from pyro_snf import sites
+from pyro_snf.sites import Message
+
+_MAX_TABLE = 1 << 24
+
+
+@contextmanager
+def enumerating(nesting: int) -> Iterator[None]:
+    """Enumerate in the dims left of ``nesting`` plates, whatever an outer loss is doing."""
+    outer = dict(vars(_ENUM_ALLOCATOR))
+    try:
+        with EnumMessenger(-1 - nesting):
+            yield
+    finally:
+        vars(_ENUM_ALLOCATOR).update(outer)
+
+
+class _Factor(NamedTuple):
+    #: One axis for each of ``names``, and then the plates' axes.
+    table: Tensor
+    names: tuple[str, ...]
+    plates: frozenset[int]
+
+    def aligned(self, names: tuple[str, ...]) -> Tensor:
+        absent = [name for name in names if name not in self.names]
+        table, order = self.table[(None,) * len(absent)], [*absent, *self.names]
+        return table.permute(*map(order.index, names), *range(len(names), table.dim()))
+
+    def at(self, indices: Mapping[str, Tensor], kept: int = 0) -> Tensor:
+        """The entries for these values of all but the last ``kept`` variables."""
+        table = self.table
+        for name in self.names[: len(self.names) - kept]:
+            index = indices[name]
+            table = table.take_along_dim(index[(None,) * (table.dim() - index.dim())], 0)[0]
+        return table
+
+
+class Tables:
+    """The log densities of one enumerated run, as tables over its discrete latents."""
+
+    def __init__(self, messages: Iterable[Message], nesting: int) -> None:
+        self.nesting, self.factors = nesting, []
+        self.variables: dict[str, Message] = {}
+        names = {}
+        for msg in messages:
+            ids = msg["infer"].get("_dim_to_id", {})
+            if (dim := msg["infer"].get("_enumerate_dim")) is not None:
+                names[ids[dim]], self.variables[msg["name"]] = msg["name"], msg
+            if not sites.is_deterministic(msg):
+                table = sites.log_prob(msg)
+                if isinstance(inside := sites.in_support(msg), Tensor):
+                    table = torch.where(inside, table, -torch.inf)
+                table = table[(None,) * (nesting - table.dim())]
+                dims = [d for d in range(-table.dim(), -nesting) if table.shape[d] > 1]
+                shape = [table.shape[d] for d in (*dims, *range(-nesting, 0))]
+                own = tuple(names[ids[d]] for d in dims)
+                self.factors.append(_Factor(table.reshape(shape), own, _plates(msg)))
+
+    def eliminate(self) -> tuple[Tensor, list[_Factor]]:
+        """The log of the sum over all values, and each variable's table given the later ones."""
+        factors, steps = self.factors, []
+        for name in sorted(self.variables, key=lambda name: len(self._plates(name)))[::-1]:
+            touching = [self._reduced(f, name) for f in factors if name in f.names]
+            if not touching:  # it has one value
+                continue
+            others = tuple(dict.fromkeys(n for f in touching for n in f.names if n != name))
+            tables = [factor.aligned((*others, name)) for factor in touching]
+            if torch.broadcast_shapes(*(table.shape for table in tables)).numel() > _MAX_TABLE:
+                raise NotImplementedError(f"{name!r} is tied to too many other discrete sites.")
+            joint = _Factor(reduce(torch.add, tables), (*others, name), self._plates(name))
+            steps.append(joint)
+            factors = [factor for factor in factors if name not in factor.names]
+            factors.append(_Factor(joint.table.logsumexp(len(others)), others, joint.plates))
+        return reduce(torch.add, [factor.table.sum() for factor in factors]), steps
+
+    def draw(self, uniforms: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """Indices from their joint conditional law, by inversion, and their log-probability."""
+        total, steps = self.eliminate()
+        indices = {name: self._padded(u * 0).long() for name, u in uniforms.items()}
+        for step in reversed(steps):
+            name = step.names[-1]
+            edges = step.at(indices, kept=1).detach().softmax(0).cumsum(0)[:-1]
+            indices[name] = (self._padded(uniforms[name]) >= edges).sum(0)
+        return indices, self.at(indices) - total
+
+    def anywhere(self, uniforms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Indices that are uniform over each variable's values."""
+        sizes = {name: len(self._support(name)) for name in uniforms}
+        return {name: (self._padded(u) * sizes[name]).long() for name, u in uniforms.items()}
+
+    def at(self, indices: Mapping[str, Tensor]) -> Tensor:
+        return reduce(torch.add, [factor.at(indices).sum() for factor in self.factors])
+
+    def value(self, name: str, index: Tensor, shape: torch.Size) -> Tensor:
+        return self._support(name).index_select(0, index.flatten()).reshape(shape)
+
+    def _support(self, name: str) -> Tensor:
+        msg = self.variables[name]
+        return msg["value"].reshape(-1, *msg["fn"].event_shape)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return x[(None,) * (self.nesting - x.dim())]
+
+    def _plates(self, name: str) -> frozenset[int]:
+        return _plates(self.variables[name])
+
+    def _reduced(self, factor: _Factor, name: str) -> _Factor:
+        """The factor's product over the plates that the variable is not in."""
+        plates = self._plates(name)
+        if not (plates <= factor.plates and all(self._plates(n) <= plates for n in factor.names)):
+            raise NotImplementedError(f"{name!r} has effects outside of its plates.")
+        dims = [dim for dim in range(-self.nesting, 0) if dim not in plates]
+        return factor._replace(table=factor.table.sum(dims, keepdim=True)) if dims else factor
+
+
+def _plates(msg: Message) -> frozenset[int]:
+    return frozenset(f.dim for f in msg["cond_indep_stack"] if f.vectorized and f.size != 1)

@@ -1,0 +1,47 @@
+"""The file that holds a result: tensors and plain data, in one of torch's zip archives."""
+
+import os
+import secrets
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT, VERSION = "pyro_snf result", 1
+
+
+def write(path: str | os.PathLike[str], contents: dict[str, Any]) -> None:
+    """Replace the file at once, so that a failure leaves the old one whole."""
+    path = Path(path).resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            torch.save({"format": FORMAT, "version": VERSION, **contents}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        try:
+            # torch does not look at the checksums.
+            if (member := zipfile.ZipFile(file).testzip()) is not None:
+                raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
+            file.seek(0)
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(f"{path} is damaged, or was not written by Result.save.") from error
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by Result.save.")
+    if contents.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {contents.get('version')!r}, and this release reads "
+            f"version {VERSION}. Upgrade pyro_snf."
+        )
+    return contents
