@@ -226,7 +226,7 @@ def local_level():
     y, exact, log_evidence = linear_gaussian(0.01 * steps @ steps.T, torch.eye(150), 0.5)
 
     def model():
-        x = sample("x", dist.GaussianRandomWalk(torch.tensor(0.1), 150))
+        x = sample("x", dist.MultivariateNormal(torch.zeros(150), scale_tril=0.1 * steps))
         sample("y", dist.Normal(x, 0.5).to_event(1), obs=y)
 
     return model, lambda d: d["x"], exact, log_evidence

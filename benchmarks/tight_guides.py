@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pyro
 import torch
 from pyro.infer import SVI, Trace_ELBO
-from pyro.infer.autoguide import AutoIAFNormal, init_to_feasible
+from pyro.infer.autoguide import AutoIAFNormal
 
 from benchmarks.evidence_models import PYRO, TARGETS
 from benchmarks.timing import empty_compiler_cache, on_each_core
@@ -45,7 +45,7 @@ def iaf(target, seconds):
     def elbo(rate, seconds):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
-        guide = AutoIAFNormal(model, init_loc_fn=init_to_feasible, num_transforms=2)
+        guide = AutoIAFNormal(model, num_transforms=2)
         optimizer = pyro.optim.ClippedAdam({"lr": rate})
         loss = Trace_ELBO(PARTICLES, vectorize_particles=True)
         svi, start = SVI(model, guide, optimizer, loss), time.perf_counter()

@@ -10,7 +10,6 @@ from tqdm.auto import tqdm
 
 from pyro_snf.guides import survey
 from pyro_snf.guides.auto import AutoSNF
-from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call
 from pyro_snf.guides.recipes import tight_layers
 from pyro_snf.guides.training import train
@@ -100,16 +99,13 @@ def _attempt(
         if ours:
             guide.leave_store()
     bar.set_description("correcting")
-    corrector, weights, draws = Corrector.tuned(guide, _draws(guide.density), bar.update)
+    size = min(guide.density.affordable(4096), 4096 if batched else 2048)
+    corrector, weights, draws = Corrector.tuned(guide, size, bar.update)
     diagnostics = diagnose(corrector, weights, draws, training.problems)
     result = Result(
         corrector, draws.point.x, draws.point.log_prob(1.0), diagnostics, training.losses
     )
     return result, training.interrupted
-
-
-def _draws(density: Density) -> int:
-    return 4096 if density.batched else 2048
 
 
 def _needs_more(result: Result) -> bool:
@@ -121,4 +117,4 @@ def _needs_more(result: Result) -> bool:
     # Frames that tile a curved mode miss its far ends, which the moves may never enter.
     with torch.no_grad():
         curved = merge_touching(guide.frames()).size < diagnostics.components
-    return not diagnostics.ok or (curved and diagnostics.pareto_k > 0.5)
+    return not diagnostics.ok or (curved and density.flat.dim > 1 and diagnostics.pareto_k > 0.5)

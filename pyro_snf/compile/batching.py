@@ -71,6 +71,10 @@ class _PerRow(TorchFunctionMode):
         if func is torch.linalg.cholesky:
             factor, failed = torch.linalg.cholesky_ex(*args, **kwargs)
             return torch.where(failed[..., None, None] == 0, factor, torch.nan)
+        if func is torch.linalg.solve_triangular and _one_for_all(*args) and kwargs.get("left", 1):
+            # vmap would copy the matrix for each row, and solve with each copy.
+            identity = torch.eye(args[0].shape[-1], dtype=args[0].dtype, device=args[0].device)
+            return func(args[0], identity, **kwargs) @ args[1]
         if func is Tensor.__setitem__ and _is_mask(args[1]) and isinstance(args[2], int | float):
             target, mask, value = args
             target.masked_fill_(
@@ -89,6 +93,10 @@ class _PerRow(TorchFunctionMode):
         ):
             return result + self.row.new_zeros((), dtype=result.dtype)
         return result
+
+
+def _one_for_all(*tensors: Tensor) -> bool:
+    return [torch._C._functorch.is_batchedtensor(x) for x in tensors] == [False, True]
 
 
 def _is_mask(index: Any) -> bool:

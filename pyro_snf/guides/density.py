@@ -19,6 +19,8 @@ from pyro_snf.guides.flat import FlatModel, StructureError
 Tensors = tuple[Tensor, ...]
 
 _MAX_CHUNK = 4096
+#: Beyond this cost or dimension, a model gets fewer particles.
+_DEAR, _WIDE = 250_000, 1200
 #: Elements in a chunk's average tensor, so that it stays in cache, and in all of its tensors.
 _AVERAGE, _TOTAL = 1 << 17, 1 << 25
 #: Scores are bounded so that sums of their squares stay finite in float32.
@@ -35,6 +37,8 @@ class Density:
         self.flat = flat
         #: Whether vmap can run the model, and whether it must batch the model's own buffers.
         self.batched, self.buffers = True, False
+        #: About how many numbers one particle's move writes, of which a core does 10^9 a second.
+        self.cost = 0
         self.chunk = self._choose_batching(probe)
         self._wire()
 
@@ -48,6 +52,11 @@ class Density:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._wire()
+
+    def affordable(self, particles: int) -> int:
+        """That many particles or, for a large model, down to an eighth as many."""
+        excess = max(1, self.cost / _DEAR, self.flat.dim / _WIDE)
+        return particles >> min(math.ceil(math.log2(excess)), 3)
 
     def __call__(self, u: Tensor) -> Tensor:
         return self.value_and_score(u)[0]
@@ -96,6 +105,7 @@ class Density:
                 "or a site hidden by poutine.block), so its density is not a fixed function. Make "
                 "them pyro.sample sites, or turn them off."
             )
+        self.cost = size.total + 10 * self.flat.dim
         chunk = min(_AVERAGE * size.count / size.total, _TOTAL / size.total, _MAX_CHUNK)
         self.batched = True
         for self.buffers in (False, True):

@@ -19,6 +19,8 @@ from pyro_snf.smc.product import Product
 from pyro_snf.smc.tempering import anneal, log_mean_exp
 
 _MAX_ROUNDS = 60
+#: For tempering, in the units of ``Density.cost``.
+_BUDGET = 5 * 10**10
 #: Rounds in a row in which the particles' spread must not change.
 _QUIET_ROUNDS = 3
 _MAX_RECENTRINGS = 5
@@ -40,11 +42,17 @@ def explore(density: Density, tick: Callable[[], object]) -> Findings:
     """Find frames for the posterior, and leave ``density`` in the coordinates that they use."""
     flat = density.flat
     particles = 128 if not density.batched else 1024 if 128 < flat.dim <= MAX_DENSE_DIM else 512
+    particles = max(
+        density.affordable(particles),
+        min(particles, 128 if flat.dim > MAX_DENSE_DIM else max(128, 4 * flat.dim)),
+    )
     found = _search(density, particles, tick)
     if (found.mixture.size > 2 or isinstance(found.mixture, Product)) and density.batched:
         # Where there are several modes there may be more, too light for so few particles.
         flat.centring = {}
-        found = _search(density, max(2 * particles, min(4 * density.chunk, 4096)), tick)
+        found = _search(
+            density, max(2 * particles, min(4 * density.chunk, density.affordable(4096))), tick
+        )
     return found
 
 
@@ -52,7 +60,9 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
     flat = density.flat
     start, x = _start(density, particles)
     mover = Mover(start)
-    point, log_mass = anneal(Bridge(density, start), x, mover, tick=tick)
+    point, log_mass = anneal(
+        Bridge(density, start), x, mover, max_stages=_stages(density, particles), tick=tick
+    )
 
     # Tempering cannot travel further than the start reaches, nor enter the neck of a funnel.
     bridge, counts = Bridge(density), torch.ones(particles, device=flat.device)
@@ -81,6 +91,10 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
     x = proposer.sample(particles)
     log_evidence = log_mean_exp(density(x) - proposer(x)).fmax(log_mass[0].to(x.dtype))
     return Findings(mover.mixture, centring, finite(log_evidence))
+
+
+def _stages(density: Density, particles: int) -> int:
+    return max(_BUDGET // (7 * density.cost * particles), 50)
 
 
 def _start(density: Density, particles: int) -> tuple[Mixture, Tensor]:

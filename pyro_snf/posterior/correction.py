@@ -25,6 +25,8 @@ _SEARCHING_ROUNDS = 12
 _MAX_ATTEMPTS = 3
 _MAX_SHIFT = 0.025
 _MAX_OVERSAMPLING = 4
+#: In the units of ``Density.cost``: a few minutes, after which the verdict says what is left.
+_BUDGET = 15 * 10**10
 
 
 class Weights(NamedTuple):
@@ -105,6 +107,8 @@ class Corrector:
             )
             draws = self._from_tempering(n)
         for _ in range(_MAX_ATTEMPTS):
+            if self.mover.spent > self._budget(n) / 2:
+                break
             if draws.shift > _MAX_SHIFT:  # start afresh from frames that cover the new ground
                 self._refit(draws.point)
                 self.start, self.least_rounds = self.mover.mixture, _SEARCHING_ROUNDS
@@ -141,10 +145,16 @@ class Corrector:
     @torch.no_grad()
     def draw(self, n: int) -> Draws:
         """``n`` new draws. The tuning stays as it is, so one seed always gives the same."""
-        fresh = replace(self, mover=replace(self.mover))
+        fresh = replace(self, mover=replace(self.mover, spent=0))
         if self.start is not None:
             return fresh._from_tempering(n)
         return fresh._from_weights(*self._more(*self._propose(n)), n)
+
+    def _budget(self, n: int) -> int:
+        """The gradients that each of ``n`` particles may take."""
+        return max(
+            _BUDGET // (self.guide.density.cost * max(n, self.guide.density.affordable(4096))), 100
+        )
 
     def _propose(self, n: int) -> tuple[Tensor, Tensor]:
         x, log_density, _ = self.guide.propose((n,))
@@ -175,6 +185,7 @@ class Corrector:
             keep=0.8,
             rounds=self.moves_per_stage,
             max_leapfrogs=16,
+            max_stages=max(self._budget(n) // (34 * self.moves_per_stage), 10),
             tick=self.tick,
         )
         error = log_masses.std().item() / math.sqrt(POPULATIONS)
@@ -206,7 +217,7 @@ class Corrector:
             point, rounds, remembered = self._forget(point)
             total += rounds
             drifting = reference.drifted(point.x)
-            if drifting is None:
+            if drifting is None or self.mover.spent > self._budget(len(start)):
                 break
             reference = Reference(point.x, len(point.x))
         # Mass that only the moves found is missing from the evidence.
@@ -215,6 +226,7 @@ class Corrector:
         acceptance = self.mover.acceptance
         # Copies of one particle stay alike for as long as they remember it, its mode included.
         alike = memory(*((x - start.mean(0)) / start.std(0) for x in (start, point.x)))
+        alike = alike.maximum(remembered)
         worth = 1 / (1 / len(start) + alike.max().item() ** 2 * max(1 / size - 1 / len(start), 0))
         return Draws(
             point, log_evidence, error, total, acceptance, remembered, shift, drifting, worth
@@ -230,7 +242,8 @@ class Corrector:
             point = mover.move(bridge, 1.0, point, max_leapfrogs=32, explore=rounds > 1)
             self.tick()
             remembered = memory(before, mover.mixture.in_own_frame(point.x))
-            if rounds >= self.least_rounds and remembered.max() < memory_limit(len(before)):
+            forgotten = rounds >= self.least_rounds and remembered.max() < memory_limit(len(before))
+            if forgotten or mover.spent > self._budget(len(before)):
                 break
         return point, rounds, remembered
 

@@ -106,9 +106,7 @@ def diagnose(
             f"The site {site_of(draws.drifting)!r} was still drifting under the moves: the guide "
             f"misses part of the posterior, or the posterior is improper. {_REMEDY}"
         )
-    worth = draws.effective_size
     if not r_hat.max() < 1.01 + 4 * POPULATIONS / len(x):
-        worth = min(worth, POPULATIONS / (r_hat.max().item() ** 2 - 1))
         problems.append(
             f"Independent populations disagree on the site {site_of(int(r_hat.argmax()))!r}, "
             f"often a sign of several modes. {_REMEDY}"
@@ -123,6 +121,9 @@ def diagnose(
             "The log evidence is imprecise, as the guide is far from the posterior. Try more "
             "training (steps=...), or a guide with more layers."
         )
+    worth = draws.effective_size
+    if problems:  # then only the populations are known to be independent
+        worth = min(worth, POPULATIONS / max(r_hat.max().item() ** 2 - 1, 1e-9))
     return Diagnostics(
         problems=tuple(problems),
         log_evidence=draws.log_evidence,

@@ -29,6 +29,8 @@ class Mover:
     acceptance: float = 0.0
     #: The share of the last trajectories that diverged.
     divergences: float = 0.0
+    #: The gradients taken for each particle so far.
+    spent: int = 0
 
     def refit(self, point: Point, beta: float, counts: Tensor, extrapolate: bool) -> None:
         """Fit the mixture to the particles that have a positive count."""
@@ -47,6 +49,7 @@ class Mover:
         return self._hmc(bridge, beta, point, max_leapfrogs)
 
     def _jump(self, bridge: Bridge, beta: float, point: Point) -> Point:
+        self.spent += 1
         proposer = self.mixture.heavy_tailed()
         proposal = bridge.at(proposer.sample(len(point.x)), beta, score=True)
         return self._decide(point, proposal, beta, proposer(point.x) - proposer(proposal.x))
@@ -62,6 +65,7 @@ class Mover:
         # Unequal steps reach places of unequal curvature, and break up periodic orbits.
         sizes = self.step_size * (0.5 - 2.5 * torch.rand_like(point.x[:, :1]) ** 3).exp()
         steps = min(math.ceil(_TRAJECTORY / self.step_size), max_leapfrogs)
+        self.spent += steps
         before = torch.randn_like(point.x)
         proposal, after = leapfrog(bridge, beta, point, before, sizes, steps, metric=metric)
         log_correction = half_square(before) - half_square(after)

@@ -21,6 +21,7 @@ def anneal(
     keep: float = 0.5,
     rounds: int = 1,
     max_leapfrogs: int = 6,
+    max_stages: int = _MAX_STAGES,
     tick: Callable[[], object] = lambda: None,
 ) -> tuple[Point, Tensor]:
     """Carry draws ``x`` of the bridge's base to its target.
@@ -30,13 +31,17 @@ def anneal(
     :param populations: equal blocks of rows that never exchange particles.
     :param keep: the effective share of the particles that each stage leaves.
     :param rounds: the moves in each stage.
+    :param max_stages: in the last half of these, stages keep fewer particles if they must.
     """
     point, beta = bridge.at(x, 0.5, score=True), 0.0
     log_mass = x.new_zeros(populations, dtype=torch.float64)
-    for stage in range(_MAX_STAGES):
+    max_stages = min(max_stages, _MAX_STAGES)
+    for left in range(max_stages, 0, -1):
         gain = point.log_prob(1.0).double() - point.log_prob(0.0).double()
         gain = torch.where(point.log_prob(1.0) > LOG_ZERO / 2, gain, -math.inf)
-        rise = 1 - beta if stage == _MAX_STAGES - 1 else _next_rise(gain, 1 - beta, keep)
+        rise = 1 - beta if left == 1 else _next_rise(gain, 1 - beta, keep)
+        if 1 < left < max_stages / 2:
+            rise = max(rise, beta ** (1 - 1 / left) - beta)
         beta = 1.0 if rise == 1 - beta else beta + rise
         log_weights = (rise * gain).reshape(populations, -1)
         log_mass += log_mean_exp(log_weights)
