@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_snf import ranks
 from pyro_snf.compile.batching import unvalidated
 from pyro_snf.compile.captured import Captured
 from pyro_snf.data import batches
@@ -37,6 +38,7 @@ def train(
     callback: Callable[[int, float], bool | None] | None = None,
     seed: int | None = None,
     progress: bool = True,
+    distributed: bool = False,
 ) -> list[float]:
     """Minimise (1 - w) :func:`forward_kl` + w :func:`reverse_kl` in place, and give the losses.
 
@@ -51,6 +53,8 @@ def train(
     :param optimizer: a torch optimiser to use as it is, in place of that Adam.
     :param callback: called with the number of steps taken and the loss. True stops the training.
     :param seed: makes the run repeatable, and leaves torch's global generator untouched.
+    :param distributed: average each gradient over the ranks of ``torch.distributed``. All start
+        from the first rank's flow, and draw their own batches and noise.
     """
     weight = float(data is None) if reverse_weight is None else reverse_weight
     _check(flow, data, steps, batch_size, weight)
@@ -82,13 +86,21 @@ def train(
     with (
         tqdm(total=steps, desc="training", disable=not progress, unit="step") as bar,
         seeded(seed),
+        seeded(ranks.own_seed() if distributed else None),
         unvalidated(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
         source = batches(data, condition, batch_size, flow)
         for step in range(steps):
-            figures, flat = captured(*next(source))
+            batch = next(source)
+            if distributed and not step:
+                gradients(*batch)  # layers that start from the data do so now
+                ranks.copy_from_first(flow.learnt().state_dict().values())
+            figures, flat = captured(*batch)
+            if distributed:
+                figures, flat = ranks.mean([figures, flat])
+                figures[1] = flat.norm()
             loss, norm = figures.tolist()
             if own:
                 optimizer.param_groups[0]["lr"] = lr * _rate(step, steps)

@@ -16,10 +16,12 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyro_snf import ranks
 from pyro_snf.compile.batching import calling_module, first_line, unconstrained, vectorize
 from pyro_snf.compile.captured import Captured, SlowPathWarning
 from pyro_snf.compile.optim import Update
 from pyro_snf.compile.record import active_recorder
+from pyro_snf.seeding import seeded
 
 #: Losses that are a plain mean over particles, so that the particles can be batched from outside.
 _MEANS = (Trace_ELBO, TraceMeanField_ELBO, TraceEnum_ELBO)
@@ -38,6 +40,8 @@ class CompiledSVI(SVI):
 
     :param expected_steps: about how many steps will be taken. The graph is compiled, which takes
         10 s or more, after ten steps if that many will pay for it, and otherwise once it has.
+    :param distributed: average each loss and gradient over the ranks of ``torch.distributed``.
+        The first step copies the first rank's parameters, and seeds each rank's generator apart.
     """
 
     def __init__(
@@ -49,9 +53,10 @@ class CompiledSVI(SVI):
         loss_and_grads: Callable[..., Any] | None = None,
         *,
         expected_steps: float = 10_000,
+        distributed: bool = False,
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads)
-        self._objective = loss
+        self._objective, self._distributed, self._joined = loss, distributed, False
         self._batches, self._has_batched = type(loss) in _MEANS, False
         self._update = Update(optim)
         self._gradients = Captured(
@@ -73,10 +78,30 @@ class CompiledSVI(SVI):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Take one gradient step, and give the loss."""
+        if self._distributed:
+            return self._finish(*self._shared(args, kwargs))
         if am_i_wrapped():  # the handlers around this call must see every site
             self._gradients.path = "python"
             return super().step(*args, **kwargs)
-        shape, *outputs = self._gradients(args, kwargs)
+        return self._finish(*self._gradients(args, kwargs))
+
+    def _shared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        if not self._joined:
+            with seeded(ranks.common_seed()):  # lazy guides are then set up alike
+                params = self._loss_and_gradients(args, kwargs)[0].params
+            modules = [x for x in (self.model, self.guide) if isinstance(x, torch.nn.Module)]
+            ranks.copy_from_first([*params, *(b for module in modules for b in module.buffers())])
+            torch.manual_seed(ranks.own_seed())
+            self._joined = True
+        run = self._loss_and_gradients if am_i_wrapped() else self._gradients
+        shape, *outputs = run(args, kwargs)
+        count, like = len(outputs) - len(shape.params), next(iter(shape.params), torch.zeros(()))
+        losses = [torch.as_tensor(loss).to(like) for loss in outputs[:count]]
+        pairs = zip(shape.params, outputs[count:], strict=True)
+        grads = [torch.zeros_like(param) if grad is None else grad for param, grad in pairs]
+        return [shape, *ranks.mean(losses + grads)]
+
+    def _finish(self, shape: "_Outputs", *outputs: Any) -> Any:
         count = len(outputs) - len(shape.params)
         self._update(shape.params, outputs[count:])
         losses = [warn_if_nan(float(loss), "loss") for loss in outputs[:count]]
