@@ -72,12 +72,15 @@ def given(
 def field_at(
     fn: Callable[..., Tensor], name: str, x: Tensor, t: Tensor, condition: Tensor | None
 ) -> Tensor:
-    """A function of position and time, which is given one time for each row."""
-    value = given(fn, condition, 2)(x, t.expand(*x.shape[:-1], 1))
-    if not isinstance(value, Tensor) or value.shape != x.shape:
+    """A function of position and time, which is given a table of rows, and a time for each."""
+    rows, times = x.reshape(-1, x.shape[-1]), t.expand(*x.shape[:-1], 1).reshape(-1, 1)
+    if condition is not None:
+        condition = spread(name, x, condition).reshape(len(rows), -1)
+    value = given(fn, condition, 2)(rows, times)
+    if not isinstance(value, Tensor) or value.shape != rows.shape:
         found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
-        raise ValueError(f"{name} must give a tensor like x, of shape {tuple(x.shape)}: {found}.")
-    return value
+        raise ValueError(f"{name} must give a tensor like x, {tuple(rows.shape)}, not {found}.")
+    return value.reshape(x.shape)
 
 
 def _argument(fn: Callable[..., Any], place: int) -> inspect.Parameter | None:

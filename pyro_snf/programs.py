@@ -31,7 +31,7 @@ class Paired(nn.Module):
         """The kind of name to take in the store, and what to put there."""
         raise NotImplementedError
 
-    def _enter_store(self) -> None:
+    def _enter_store(self) -> tuple[str, nn.Module]:
         kind, module = self._stored()
         if self._name is None:
             self._name = store.find(kind, module)
@@ -39,7 +39,12 @@ class Paired(nn.Module):
             if loaded := store.loaded_state(kind, self._name):
                 _load(module, *loaded)
             self._name = store.place(kind, module)
-        store.announce(self._name, module)
+        return self._name, module
+
+    def _take_loaded(self) -> None:
+        """For methods that use the parameters without the model or the guide."""
+        if store.loaded_state(self._stored()[0], self._name):
+            self._enter_store()
 
     def __getstate__(self) -> dict[str, Any]:
         store.make_picklable(self)
@@ -65,5 +70,5 @@ class _Program(nn.Module):
         self.owner, self.method = owner, method
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        self.owner._enter_store()
+        store.announce(*self.owner._enter_store())
         return getattr(self.owner, self.method)(*args, **kwargs)

@@ -61,6 +61,8 @@ class VAE(Paired):
                 "VAE needs data_dim >= 1, latent_dim >= 1 and context_dim >= 0, "
                 f"not {data_dim}, {latent_dim} and {context_dim}."
             )
+        if not isinstance(hidden, Sequence):
+            raise TypeError(f"hidden is a list of widths, such as (200, 200), not {hidden!r}.")
         if likelihood not in _DECODERS:
             raise ValueError(f"likelihood is 'bernoulli' or 'gaussian', not {likelihood!r}.")
         if prior is not None and not isinstance(prior, SNF):
@@ -94,6 +96,7 @@ class VAE(Paired):
 
     def encode(self, data: Any, condition: Any = None, *, sample: bool = False) -> Tensor:
         """Each row's mean latent under the guide, or a draw."""
+        self._take_loaded()
         with evaluating(self):
             rows = chunks(*self._data(data, condition), self.data_dim)
             kernel = self._posterior if len(self.refined.layers) else self._encoder
@@ -101,6 +104,7 @@ class VAE(Paired):
 
     def decode(self, latents: Any, condition: Any = None, *, sample: bool = False) -> Tensor:
         """The decoder's mean for each row of ``latents``, or a draw."""
+        self._take_loaded()
         z = as_rows(latents, self, "latents")
         with evaluating(self):
             rows = chunks(z, self._conditions(condition, len(z)), self.data_dim, 1)
@@ -112,6 +116,9 @@ class VAE(Paired):
 
     def generate(self, n: int, condition: Any = None, *, sample: bool = False) -> Tensor:
         """Decode ``n`` draws from the prior, under one condition or ``n``."""
+        if operator.index(n) < 1:
+            raise ValueError(f"generate needs n >= 1, not {n}.")
+        self._take_loaded()
         with evaluating(self):
             z = self.prior.push(n, self._conditions(condition, n)).value
         return self.decode(z, condition, sample=sample)
@@ -120,6 +127,7 @@ class VAE(Paired):
         self, data: Any, condition: Any = None, *, num_particles: int = 5000
     ) -> Tensor:
         """Each row's log-likelihood by importance sampling, which errs low on average."""
+        self._take_loaded()
         return log_mean_weights(
             self._log_weights, self, *self._data(data, condition), num_particles
         )
@@ -128,6 +136,7 @@ class VAE(Paired):
         """A plain autoencoder's loss: minus the log-likelihood at the encoder's mean, summed."""
         if len(self.refined.layers):
             raise ValueError("A plain autoencoder would not train the refine layers: pass none.")
+        self._take_loaded()
         x, condition = self._data(data, condition)
         codes = self._encoder(x, condition).mean
         return -self._decoded(codes, condition).log_prob(x).sum()
@@ -137,7 +146,11 @@ class VAE(Paired):
         return self._log_joint(self._prior(condition), z, x, condition) - log_q
 
     def _log_joint(self, prior: Any, z: Tensor, x: Tensor, condition: Tensor | None) -> Tensor:
-        return prior.log_prob(z) + self._decoded(z, condition).log_prob(x)
+        def table(rows: Tensor) -> Tensor:  # users' decoders expect two axes
+            return rows.expand(*z.shape[:-1], -1).flatten(0, -2)
+
+        decoded = self._decoded(table(z), None if condition is None else table(condition))
+        return prior.log_prob(z) + decoded.log_prob(table(x)).view(z.shape[:-1])
 
     def _prior(self, condition: Tensor | None) -> Distribution:
         if len(self.prior.layers):

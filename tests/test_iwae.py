@@ -121,6 +121,8 @@ def test_rows_may_be_weighted_and_masked():
     pair = [poutine.mask(poutine.scale(p, weights), mask) for p in (model, guide)]
     expected = log_mean(by_hand(x, 5, 5000)) @ (weights * mask)
     assert_same_mean(bounds(TraceIWAE(5), 200, *pair, x), expected)
+    (loss := TraceIWAE(5)).loss_and_grads(*pair, x)
+    assert "gradient dreg" in loss.summary
 
 
 @pytest.mark.parametrize("vectorize", [False, True])

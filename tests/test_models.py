@@ -140,6 +140,32 @@ def test_discrete_latents_that_are_tied_are_refused(use):
         fit(model)
 
 
+def test_masked_discrete_entries_add_no_evidence():
+    def model():
+        p = pyro.sample("p", dist.Beta(1.0, 1.0))
+        with pyro.plate("rows", 5):
+            y = torch.tensor([1.0, 0, 1, 0, 0])
+            pyro.sample("y", dist.Bernoulli(p), obs=y, obs_mask=torch.arange(5) < 3)
+
+    result = fit(model, log_evidence=-math.log(12))
+    assert_mean(result.sample(4000)["y"], [1, 0, 1, 0.6, 0.6])
+    assert result.guide.median()["y_unobserved"].tolist() == [1] * 5
+    elbo = -infer.Trace_ELBO(2000, 1, vectorize_particles=True).loss(model, result.guide)
+    assert elbo == pytest.approx(-math.log(12), abs=0.05)
+
+
+def test_a_scaled_discrete_latent_and_an_impossible_branch_are_refused():
+    def inflated():
+        rate = pyro.sample("rate", dist.Exponential(1.0))
+        on = pyro.sample("on", dist.Bernoulli(0.5))
+        pyro.sample("y", dist.Poisson(rate * on), obs=torch.tensor(2.0))
+
+    with pytest.raises(ValueError, match="ZeroInflated"):
+        fit(inflated)
+    with pytest.raises(NotImplementedError, match=r"'k'.*poutine\.scale"):
+        fit(poutine.scale(mixture, 10.0), POINTS)
+
+
 class Regression(PyroModule):
     def __init__(self):
         super().__init__()

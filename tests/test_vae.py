@@ -188,6 +188,17 @@ def test_copies_train_apart_and_a_wrong_store_is_refused():
     with pytest.raises(ValueError, match="another architecture"):
         other.guide(x)
     torch.testing.assert_close(other.state_dict(), before)
+    same = VAE(8, 2, **SMALL, **VARIANTS["Langevin encoder"]())
+    torch.testing.assert_close(same.decode(x[:, :2]), vae.decode(x[:, :2]))
+
+
+def test_a_decoder_that_expects_a_table():
+    def decoder(z):
+        return dist.Normal(z.softmax(1), 1.0)
+
+    vae, x = VAE(2, 2, decoder=decoder, encoder=lambda x: dist.Normal(0 * x, 1.0)), torch.eye(2)
+    expected = decoder(torch.randn(100_000, 2)).log_prob(x[0]).sum(-1).exp().mean().log()
+    torch.testing.assert_close(vae.log_likelihood(x), expected.expand(2), atol=0.02, rtol=0)
 
 
 def test_parts_that_do_not_fit():

@@ -240,8 +240,14 @@ class AutoSNF(nn.Module):
             values = self.density.values(u)[0]
         levels = torch.as_tensor(quantiles, dtype=values.dtype, device=values.device).reshape(-1)
         # torch.quantile refuses large inputs.
-        table = torch.cat([block.quantile(levels, 0) for block in values.split(1024, -1)], -1)
-        latents = self.density.flat.latents.values()
+        table = torch.cat(
+            [
+                block.quantile(levels, 0, interpolation="nearest")
+                for block in values.split(1024, -1)
+            ],
+            -1,
+        )
+        latents = self.density.flat.drawn.values()
         parts = table.split([latent.shape.numel() for latent in latents], -1)
         return {
             latent.name: part.reshape(len(levels), *latent.shape).to(latent.dtype)

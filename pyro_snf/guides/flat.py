@@ -146,7 +146,7 @@ class FlatModel:
         tables = self.run_given(u, None).tables()
         indices, log_prob = tables.draw(self.split_noise(noise))
         run = self.run_given(u, self.discrete_values(tables, indices))
-        run.log_jacobian = run.log_jacobian - log_prob.to(u.dtype)
+        run.log_jacobian = run.log_jacobian + (run.unmasked - log_prob).to(u.dtype)
         return run
 
     def run_given(
@@ -226,6 +226,8 @@ class Run(Messenger):
         #: The model's own learnable parameters, unconstrained.
         self.params: dict[str, Tensor] = {}
         self.log_jacobian = u.new_zeros(())
+        #: What masked discrete entries add to the log density here, and not in the model's trace.
+        self.unmasked = u.new_zeros(())
         #: For each hierarchical site, in free coordinates: value, prior loc and scale, log stretch.
         self.hierarchy: dict[str, tuple[Tensor, ...]] = {}
 
@@ -290,6 +292,10 @@ class Run(Messenger):
         self.params[msg["name"]] = unconstrained(msg)
 
     def _pyro_post_sample(self, msg: Message) -> None:
+        if msg["name"] in self.flat.discretes and sites.mask_of(msg) is not None:
+            # Summing over a masked entry would count its values. Its prior sums to one.
+            masked, msg = msg, {**msg, "mask": None, "fn": sites.core(msg["fn"])}
+            self.unmasked = self.unmasked + (sites.log_prob(msg) - sites.log_prob(masked)).sum()
         if not site_is_subsample(msg):
             self.messages[msg["name"]] = msg
         if self.latents_only and not self.parts:

@@ -23,6 +23,8 @@ from pyro_snf.smc.mixture import Mixture
 MAX_DIM = 100_000
 _PRIOR_DRAWS = 32
 _ENUMERATION_CHECKS = 6
+#: torch allows 64, and batching adds some.
+_MAX_AXES = 56
 #: The starting scale of a real coordinate that has no prior.
 _FLAT_SCALE = 10.0
 #: The widest starting scale of a coordinate that passes through exp or a sigmoid.
@@ -44,8 +46,7 @@ class _PriorDraw(Messenger):
         if not sites.is_latent(msg):
             return
         if sites.is_enumerable(msg):
-            # Its prior's parameters may be wild.
-            values = msg["fn"].enumerate_support(expand=False).reshape(-1, *msg["fn"].event_shape)
+            values = _listed(msg)  # and not a draw: its prior's parameters may be wild
             msg.update(value=values[torch.randint(len(values), msg["fn"].batch_shape)], done=True)
             self.discrete.append(msg["name"])
             return
@@ -125,6 +126,18 @@ def flatten(call: Call) -> FlatModel:
         return flat
 
 
+def _listed(msg: Message) -> Tensor:
+    try:
+        if (torch.as_tensor(msg["scale"]) != 1).any():
+            raise NotImplementedError("it is under poutine.scale")
+        return msg["fn"].enumerate_support(expand=False).reshape(-1, *msg["fn"].event_shape)
+    except NotImplementedError as error:
+        raise NotImplementedError(
+            f"The discrete site {msg['name']!r} cannot be summed out: {error}. Sum it out "
+            "yourself, with MixtureSameFamily or a logsumexp in pyro.factor."
+        ) from error
+
+
 def _latent(msg: Message, dtype: torch.dtype, free_shape: torch.Size, start: int) -> Latent:
     fn, span = msg["fn"], slice(start, start + math.prod(free_shape))
     plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
@@ -176,6 +189,8 @@ def _summed_out(flat: FlatModel, u: Tensor) -> None:
             flat.latents,
         )
         run = flat.run(u)
+        if max(msg["value"].dim() for msg in run.messages.values()) > _MAX_AXES:
+            raise NotImplementedError("There are too many: use a vectorised plate or pyro.markov.")
         tables = run.tables()
         tables.eliminate()
         for _ in range(_ENUMERATION_CHECKS):
@@ -191,8 +206,8 @@ def _summed_out(flat: FlatModel, u: Tensor) -> None:
         raise NotImplementedError(
             f"The discrete sites ({', '.join(map(repr, list(flat.discretes)[:5]))}) cannot be "
             f"summed out: {first_line(error)} As for TraceEnum_ELBO, the model must broadcast over "
-            "their values, use each only within its plates, and not branch on them. Otherwise sum "
-            "them out yourself, by a logsumexp in pyro.factor."
+            "their values, use each only within its plates, not branch on them, and put long loops "
+            "in pyro.markov. Otherwise sum them out yourself, by a logsumexp in pyro.factor."
         ) from error
     for name, latent in latents.items():
         if run.messages[name]["fn"].shape() == latent.shape:
@@ -259,6 +274,12 @@ def explain_failure(flat: FlatModel, u: Tensor) -> ValueError:
         messages = flat.run(u).messages
         for name, msg in messages.items():
             log_prob = sites.log_prob(msg).sum() + sites.log_in_support(msg)
+            if flat.discretes and log_prob == -math.inf:
+                return ValueError(
+                    f"The site {name!r} has density 0 under some values of the discrete latents, "
+                    "which leaves no gradient. Keep its parameters off their bounds (add 1e-10), "
+                    "or use a ZeroInflated or MixtureSameFamily distribution."
+                )
             if not log_prob.isfinite():
                 fault = f"a log density of {log_prob.item()}"
             elif log_prob.requires_grad and not _has_finite_gradient(log_prob, u):

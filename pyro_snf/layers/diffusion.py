@@ -25,8 +25,8 @@ class Diffusion(Layer):
     ``pull`` runs the time-reversed equation, whose drift is noise^2 score - drift. Where the
     equation is to noise the data, as in diffusion models, use ``Reversed(Diffusion(...))``.
 
-    :param drift: a function or module of ``(x, t)``, where t has the shape ``(..., 1)``. It gets
-        the condition if it takes a third argument.
+    :param drift: a function or module of ``(x, t)``, of the shapes (rows, dim) and (rows, 1).
+        It gets the condition if it takes a third argument.
     :param score: likewise, for the gradient of the log density at time t.
     :param noise: a number, one for each coordinate, or a function or module of t.
     :param power: step i ends at ``duration * (i / steps) ** power``.
@@ -52,8 +52,8 @@ class Diffusion(Layer):
         self.drift, self.score, self.steps = drift, score, checked_steps(steps)
         self.duration, self.power = duration, power
         self.noise: Rate
-        if isinstance(noise, Tensor) and not isinstance(noise, nn.Parameter):
-            self.register_buffer("noise", noise)
+        if not (callable(noise) or isinstance(noise, int | float | nn.Parameter)):
+            self.register_buffer("noise", torch.as_tensor(noise))
         else:
             self.noise = noise
 
@@ -96,6 +96,10 @@ class Diffusion(Layer):
         """Draw the states in turn, and then score all their steps at once."""
         times = times.reshape(-1, *[1] * x.dim())
         sizes, noises = times.diff(dim=0).abs(), self.noise_at(times)
+        if noises.shape[-1] not in (1, x.shape[-1]):
+            raise ValueError(
+                f"Diffusion has {noises.shape[-1]} noises for {x.shape[-1]} coordinates."
+            )
         states, drifts, taken = [x], [self._field("drift", x, times[0], context)], []
         for index, size in enumerate(sizes):
             x, drift, noise = states[-1], drifts[-1], noises[index]

@@ -14,6 +14,8 @@ FORMAT, VERSION = "pyro_snf result", 1
 def write(path: str | os.PathLike[str], contents: dict[str, Any]) -> None:
     """Replace the file at once, so that a failure leaves the old one whole."""
     path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to save {path.name} in.")
     draft = path.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:

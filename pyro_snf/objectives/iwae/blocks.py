@@ -31,6 +31,8 @@ class Block:
         self.terms = self.select(terms)
         #: Applies outside the logarithm. The largest keeps a bound where the sites' scales differ.
         self.scale = self._largest_scale(self.terms)
+        #: The guide's sites that have a smaller one.
+        self.damped = {t.name for t in self.terms if t.in_guide and not self._has_full_scale(t)}
 
     def holds(self, term: Term) -> bool:
         return not self.plates or self.plates <= term.frames.keys()
@@ -55,7 +57,7 @@ class Block:
         rows = rows.reshape(len(rows), *sizes, *[1] * (term.value.dim() - len(sizes)))
         return rows.movedim(list(range(1, len(dims) + 1)), dims)
 
-    def has_full_scale(self, term: Term) -> bool:
+    def _has_full_scale(self, term: Term) -> bool:
         scale = term.msg["scale"]
         if not isinstance(self.scale, Tensor):
             return math.isclose(scale, self.scale)

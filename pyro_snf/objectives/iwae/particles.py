@@ -175,7 +175,7 @@ def _objection(setting: Setting, term: Term) -> str | None:
         reason = "has a support that may move with its parameters"
     elif sites.mask_of(term.msg) is False:
         reason = "is masked out"
-    elif not (setting.linear or setting.block.has_full_scale(term)):
+    elif term.name in setting.block.damped and not setting.linear:
         reason = "has a smaller scale than other sites"
     else:
         return None
