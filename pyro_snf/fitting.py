@@ -21,6 +21,8 @@ from pyro_snf.smc.clustering import MAX_DENSE_DIM, merge_touching
 
 #: From this many steps on, a richer guide ends up the tighter.
 _LONG_RUN = 1000
+#: One bijection serves all frames, and helps little where there are more than these.
+_FEW_FRAMES = 8
 
 
 def fit(
@@ -112,7 +114,8 @@ def _needs_more(result: Result) -> bool:
     """Whether a richer guide may mend the fit, at a bearable cost."""
     guide, diagnostics = result.guide, result.diagnostics
     density = guide.density
-    if not (density.batched and density.flat.dim <= MAX_DENSE_DIM and density.chunk >= 256):
+    small = density.batched and density.flat.dim <= MAX_DENSE_DIM and density.chunk >= 256
+    if not small or diagnostics.components > _FEW_FRAMES:
         return False
     # Frames that tile a curved mode miss its far ends, which the moves may never enter.
     with torch.no_grad():

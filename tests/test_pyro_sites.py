@@ -209,6 +209,12 @@ def test_fit_takes_a_flow_as_a_prior():
     assert result.log_evidence == pytest.approx(-2 - math.log(4 * math.pi), abs=0.03)
 
 
+def test_fit_refuses_a_prior_that_has_no_density():
+    flow = snf.SNF(standard_normal(2), [snf.VAELayer(*[lambda x: dist.Normal(x, 1.0)] * 2)])
+    with pytest.raises(ValueError, match="not a fixed function"):
+        snf.fit(lambda: pyro.sample("z", flow()), progress=False)
+
+
 def test_which_targets_see_the_condition():
     def shifted(x, condition=None):
         return log_normal(x, condition)

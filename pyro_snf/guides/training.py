@@ -26,6 +26,8 @@ _PLATEAUS = 2
 _TOLERANCE = 0.02
 #: Where steps are dear, the correction closes a small gap more cheaply than training does.
 _NATS_PER_SECOND = 2.0
+#: A step costs about this many of the model's gradients.
+_PASSES = 16
 
 
 class Training(NamedTuple):
@@ -51,6 +53,8 @@ def train(
     losses: list[float] = []
     interrupted = False
     limit, plateaus = _MAX_STEPS if steps is None else steps, 0
+    if steps is None and not own and _is_close_enough(guide):
+        limit = 1
     while len(losses) < limit:
         window = []
         try:
@@ -78,7 +82,7 @@ def train(
         if not own and outcome != "diverged":
             # Half the variance of a log weight is about what the ELBO has left to gain.
             left = statistics.pvariance(window) * getattr(loss, "num_particles", 1) / 2
-            if left < min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5):
+            if left < _worth_gaining(svi.graph_seconds):
                 break
     progress.restore()
 
@@ -90,6 +94,20 @@ def train(
             "them nearer their optimum, or give them priors."
         )
     return Training(losses, problems, interrupted)
+
+
+def _worth_gaining(step_seconds: float) -> float:
+    return min(2 * _TOLERANCE + _NATS_PER_SECOND * step_seconds, 0.5)
+
+
+@torch.no_grad()
+def _is_close_enough(guide: AutoSNF) -> bool:
+    """Whether the set-up has left too little to pay for recording a step that is dear."""
+    seconds = _PASSES * guide.density.value_and_score.forward.seconds
+    if seconds * _WINDOW < _WINDOW_SECONDS:
+        return False
+    u, log_density, _ = guide.propose((guide.density.affordable(512),))
+    return bool((guide.density(u) - log_density).var() / 2 < _worth_gaining(seconds))
 
 
 def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
