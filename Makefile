@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+BENCHMARKS ?= nuts dais_step compiled_step stock_svi flow_step vae_step reference known_answers \
+	modes calibration large tight_guides double_well inverse_problem snr mnist diffusion
 
 .PHONY: demo test lint bench
 
@@ -17,9 +19,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.compiled_step
-	$(BIN)/python -m benchmarks.stock_svi
-	$(BIN)/python -m benchmarks.reference
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 $(READY): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

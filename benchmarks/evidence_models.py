@@ -23,6 +23,15 @@ PYRO = SimpleNamespace(
     exp=torch.exp,
 )
 
+
+def numpyro_names():
+    import jax.numpy as jnp
+    import numpyro
+
+    names = {name: getattr(numpyro, name) for name in ("sample", "plate", "factor")}
+    return SimpleNamespace(**names, dist=numpyro.distributions, array=jnp.float32, exp=jnp.exp)
+
+
 GERMINATED = [10, 23, 23, 26, 17, 5, 53, 55, 32, 46, 10, 8, 10, 8, 23, 0, 3, 22, 15, 32, 3]
 SOWN = [39, 62, 81, 51, 39, 6, 74, 72, 51, 79, 13, 16, 30, 28, 45, 4, 12, 41, 30, 51, 7]
 POSITIONS = [
@@ -69,7 +78,7 @@ def seeds(lib):
 def brownian(lib):
     y, seen = lib.array(POSITIONS), lib.array(np.eye(30)[np.r_[:10, 20:30]])
     differences = lib.array(np.eye(30) - np.eye(30, k=-1))
-    anywhere = lib.dist.ImproperUniform(lib.dist.constraints.real, (), (30,))
+    anywhere = lib.dist.Normal(lib.array(np.zeros(30)), 1.0).to_event(1).mask(False)
 
     def model():
         a = lib.sample("a", lib.dist.LogNormal(0.0, 2.0))

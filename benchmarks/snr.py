@@ -15,6 +15,8 @@ from pyro_snf import TraceIWAE, gradient_snr, plot_snr
 
 DIM, POINTS, REPEATS = 20, 1024, 2000
 PARTICLES = (8, 16, 32, 64, 128, 256)
+#: The slopes are asymptotic. Below K = 64 the bound's own bias, of order 1 / K, adds to the signal.
+FITTED = 3
 
 
 def model(x):
@@ -46,7 +48,7 @@ def main():
         ratios = {k: next(results) for k in PARTICLES}
         for name in ("mu", "A", "b"):
             means = [ratios[k][name].mean().item() for k in PARTICLES]
-            slope = np.polyfit(np.log(PARTICLES), np.log(means), 1)[0]
+            slope = np.polyfit(np.log(PARTICLES[-FITTED:]), np.log(means[-FITTED:]), 1)[0]
             print(f"{gradient:8}{name:4}{slope:+7.2f}  ", *(f"{m:.3g}" for m in means), flush=True)
         axes = plot_snr(ratios, None if axes else REPEATS, label=gradient, axes=axes)
     Path("build").mkdir(exist_ok=True)

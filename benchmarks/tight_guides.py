@@ -7,14 +7,13 @@ The peers train for as long as ``fit`` took in all, after pilot runs that choose
 import argparse
 import math
 import time
-from types import SimpleNamespace
 
 import pyro
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoIAFNormal
 
-from benchmarks.evidence_models import PYRO, TARGETS
+from benchmarks.evidence_models import PYRO, TARGETS, numpyro_names
 from benchmarks.timing import empty_compiler_cache, on_each_core
 from pyro_snf import AutoSNF, Chain, Warped, fit, tight_layers
 
@@ -65,15 +64,11 @@ def dais(target, seconds):
     import numpyro
     from numpyro import infer
 
-    names = {name: getattr(numpyro, name) for name in ("sample", "plate", "factor")}
-    lib = SimpleNamespace(
-        **names, dist=numpyro.distributions, array=jax.numpy.float32, exp=jax.numpy.exp
-    )
-    model, key = TARGETS[target][0](lib), jax.random.key(0)
+    model, key = TARGETS[target][0](numpyro_names()), jax.random.key(0)
 
     def elbo(rate, eta_max, steps):
         guide = infer.autoguide.AutoDAIS(
-            model, K=8, base_dist="cholesky", eta_max=eta_max, init_loc_fn=infer.init_to_median
+            model, K=8, base_dist="cholesky", eta_max=eta_max, init_loc_fn=infer.init_to_feasible
         )
         optimizer = numpyro.optim.ClippedAdam(
             lambda i: rate * (1 + jax.numpy.cos(math.pi * i / steps)) / 2

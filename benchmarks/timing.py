@@ -2,11 +2,14 @@
 
 import multiprocessing
 import os
+import pickle
+import resource
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -39,10 +42,25 @@ def compare(rounds, warm_up):
         )
 
 
+def alone(fn, *args):
+    """``fn(*args)`` in a fresh process that has all the cores, and its peak memory in GB."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_peak, fn, args).result()
+
+
+def _with_peak(fn, args):
+    return fn(*args), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def on_each_core(fn, jobs):
     """``fn(*job)`` for each job, each in a fresh process of one thread."""
     cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(
         cores, context, torch.set_num_threads, (1,), max_tasks_per_child=1
     ) as pool:
-        yield from pool.map(fn, *zip(*jobs, strict=True))
+        yield from map(pickle.loads, pool.map(partial(_by_value, fn), jobs))
+
+
+def _by_value(fn, job):
+    """torch would pass tensors in shared memory, which goes with the process."""
+    return pickle.dumps(fn(*job))

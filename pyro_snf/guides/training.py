@@ -28,6 +28,8 @@ _TOLERANCE = 0.02
 _NATS_PER_SECOND = 2.0
 #: A step costs about this many of the model's gradients.
 _PASSES = 16
+#: Log weights of less variance than this get the cheapest correction already.
+_SMALL_VARIANCE = 0.3
 
 
 class Training(NamedTuple):
@@ -82,7 +84,7 @@ def train(
         if not own and outcome != "diverged":
             # Half the variance of a log weight is about what the ELBO has left to gain.
             left = statistics.pvariance(window) * getattr(loss, "num_particles", 1) / 2
-            if left < _worth_gaining(svi.graph_seconds):
+            if left < min(2 * _TOLERANCE + _NATS_PER_SECOND * svi.graph_seconds, 0.5):
                 break
     progress.restore()
 
@@ -96,10 +98,6 @@ def train(
     return Training(losses, problems, interrupted)
 
 
-def _worth_gaining(step_seconds: float) -> float:
-    return min(2 * _TOLERANCE + _NATS_PER_SECOND * step_seconds, 0.5)
-
-
 @torch.no_grad()
 def _is_close_enough(guide: AutoSNF) -> bool:
     """Whether the set-up has left too little to pay for recording a step that is dear."""
@@ -107,7 +105,7 @@ def _is_close_enough(guide: AutoSNF) -> bool:
     if seconds * _WINDOW < _WINDOW_SECONDS:
         return False
     u, log_density, _ = guide.propose((guide.density.affordable(512),))
-    return bool((guide.density(u) - log_density).var() / 2 < _worth_gaining(seconds))
+    return bool((guide.density(u) - log_density).var() < _SMALL_VARIANCE)
 
 
 def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
