@@ -77,7 +77,13 @@ def pyro_nuts(name, patience):
         if time.perf_counter() - start > patience:
             raise TimeoutError
 
-    kernel, third = NUTS(MODELS[name], full_mass=True), PYRO_ITERATIONS // 3
+    def anywhere(site):
+        """Pyro's own start samples the prior, which an improper one refuses."""
+        transform = torch.distributions.biject_to(site["fn"].support)
+        return transform(4 * torch.rand(transform.inverse_shape(site["fn"].shape())) - 2)
+
+    kernel = NUTS(MODELS[name], full_mass=True, max_plate_nesting=1, init_strategy=anywhere)
+    third = PYRO_ITERATIONS // 3
     with suppress(TimeoutError):
         MCMC(kernel, 2 * third, third, hook_fn=hook, disable_progbar=True).run(**data)
     return (time.perf_counter() - start) * PYRO_ITERATIONS / done, done < PYRO_ITERATIONS
