@@ -152,8 +152,8 @@ class FlatModel:
     def run_given(
         self, u: Tensor, given: dict[str, Tensor] | None, latents_only: bool = False
     ) -> "Run":
-        run, listing = Run(self, u, given, latents_only), self.discretes and given is None
-        self.call.run(run, enumerating(self.nesting) if listing else None)
+        run = Run(self, u, given, latents_only)
+        self.call.run(run, enumerating(self.nesting) if run.listing else None)
         if missing := (self.latents if latents_only else self.drawn).keys() - run.messages.keys():
             raise _changed(min(missing))
         return run

@@ -62,7 +62,9 @@ def _rebuilt(path: Any, saved: dict[str, Any], guide: AutoSNF, flat: FlatModel) 
     corrector = Corrector.from_state(guide, saved["corrector"])
     result = Result(corrector, draws, log_density, diagnostics, saved["losses"])
     # Other processors round sums differently.
-    if not result.has_density(saved["fingerprint"], roundings=64):
+    if not result.has_density(
+        saved["fingerprint"], roundings=64, atol=64 * torch.finfo(draws.dtype).eps
+    ):
         raise ValueError(
             f"{path} holds the posterior of another model or other data: the log densities differ."
         )

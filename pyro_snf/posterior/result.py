@@ -111,11 +111,11 @@ class Result:
             u = self.guide.density.flat.completed(self._draws)
             return export.to_arviz(self.guide.density, u, self._log_density, POPULATIONS)
 
-    def has_density(self, expected: Tensor, roundings: int = 8) -> bool:
+    def has_density(self, expected: Tensor, roundings: int = 8, atol: float = 0.0) -> bool:
         """Whether the model now has these log densities at the first two draws."""
         found = fingerprint(self.guide.density, self._draws).to(expected)
         tolerance = roundings * max(torch.finfo(x.dtype).eps for x in (expected, self._draws))
-        return torch.allclose(found, expected, tolerance, tolerance, equal_nan=True)
+        return torch.allclose(found, expected, tolerance, atol, equal_nan=True)
 
     def _refuse_changed_model(self) -> None:
         if not self.has_density(self._fingerprint):

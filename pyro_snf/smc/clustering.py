@@ -51,7 +51,7 @@ def _fit_product(x: Tensor, score: Tensor, counts: Tensor) -> Product | None:
     correlations = x[:, wide].T.corrcoef().fill_diagonal_(0).abs()
     if not correlations.amax(0).median() < 0.2 + 3 / math.sqrt(len(x)):
         return None
-    floor = 4 * torch.finfo(x.dtype).eps * x.abs().median(0).values + 1e-18
+    floor = _finest_scale(x, x.dtype)
     loc, scale = (p.repeat(_MAX_OWN_MODES, 1) for p in _fit_gaussian(x, score, floor, False, False))
     log_weights = torch.full_like(loc, _ABSENT).index_fill(0, wide.new_zeros(1), 0.0)
     for column in wide.tolist():
@@ -67,8 +67,7 @@ def _fit_product(x: Tensor, score: Tensor, counts: Tensor) -> Product | None:
 def _fit_joint(x: Tensor, score: Tensor, counts: Tensor, extrapolate: bool, most: int) -> Mixture:
     dtype, dense = x.dtype, x.shape[1] <= MAX_DENSE_DIM
     x, score = x.double(), score.double()
-    # Rounding makes finer scales than this meaningless.
-    floor = 4 * torch.finfo(dtype).eps * x.abs().median(0).values + 1e-18
+    floor = _finest_scale(x, dtype)
 
     def fit(clusters: list[Tensor], extrapolate: bool) -> Mixture:
         parts = [_fit_gaussian(x[c], score[c], floor, dense, extrapolate) for c in clusters]
@@ -132,6 +131,11 @@ def _moment_matched(mixture: Mixture) -> Mixture:
         scale = (weights @ (scale.square() + offsets.square())).sqrt()
     parts = mixture.log_weights.logsumexp(0), loc, scale
     return Mixture(*(part[None].to(mixture.loc) for part in parts))
+
+
+def _finest_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding makes finer scales than this meaningless."""
+    return 4 * torch.finfo(dtype).eps * x.abs().median(0).values + 1e-18
 
 
 def _smallest(x: Tensor) -> int:
