@@ -34,7 +34,7 @@ def adam():
 def compare(script, path="graph", **options):
     """Run ``script(engine)``, which gives its SVI object and losses, with each engine."""
     results = []
-    for engine in (SVI, lambda *args: CompiledSVI(*args, **{"expected_steps": 0, **options})):
+    for engine in (SVI, lambda *args: CompiledSVI(*args, **options)):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
         svi, losses = script(engine)
@@ -349,7 +349,7 @@ def test_batches_particles_of_a_model_that_does_not_broadcast():
     def guide():
         pyro.sample("beta", dist.Normal(pyro.param("loc", torch.ones(2)), 1.0).to_event(1))
 
-    svi = CompiledSVI(model, guide, optim.SGD({"lr": 1.0}), Trace_ELBO(50), expected_steps=0)
+    svi = CompiledSVI(model, guide, optim.SGD({"lr": 1.0}), Trace_ELBO(50))
     losses, grads = [], []
     for _ in range(100):
         with warnings.catch_warnings():
@@ -371,7 +371,7 @@ def test_particles_that_vmap_cannot_batch():
     def guide():
         pyro.sample("p", dist.Dirichlet(pyro.param("log_a", torch.zeros(2)).exp()))
 
-    svi = CompiledSVI(model, guide, adam(), Trace_ELBO(4), expected_steps=0)
+    svi = CompiledSVI(model, guide, adam(), Trace_ELBO(4))
     with pytest.warns(SlowPathWarning, match="one by one"):
         for _ in range(400):
             svi.step()
@@ -381,7 +381,7 @@ def test_particles_that_vmap_cannot_batch():
 
 def test_native_code():
     def guide(model):
-        return snf.AutoSNF(model, lambda d: [snf.Underdamped(0.3, 2, snf.Schedule(2))])
+        return snf.AutoSNF(model, lambda d: [snf.Underdamped(0.3, 8, snf.Schedule(8))])
 
     def script(engine):
         svi = engine(schools, guide(schools), adam(), Trace_ELBO(8, vectorize_particles=True))

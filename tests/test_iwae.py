@@ -284,7 +284,7 @@ def test_two_plates_side_by_side(tied):
 def test_automatic_guides_train_to_the_evidence(make):
     y = torch.tensor([1.0, 2.0])
     automatic = make(gaussian)
-    svi = snf.CompiledSVI(gaussian, automatic, Adam({"lr": 0.05}), TraceIWAE(8), expected_steps=0)
+    svi = snf.CompiledSVI(gaussian, automatic, Adam({"lr": 0.05}), TraceIWAE(8))
     for _ in range(150):
         svi.step(y)
     assert svi.path == "graph"
@@ -323,7 +323,7 @@ def test_a_particle_of_density_zero_is_passed_over():
 @pytest.mark.parametrize("particles", [1, 5])
 def test_the_compiled_step_is_the_eager_one(particles):
     runs = []
-    for engine in (SVI, partial(snf.CompiledSVI, expected_steps=0)):
+    for engine in (SVI, snf.CompiledSVI):
         pyro.clear_param_store()
         torch.manual_seed(0)
         svi = engine(model, guide, Adam({"lr": 0.05}), TraceIWAE(particles))

@@ -245,9 +245,7 @@ def test_a_global_latent(discrete):
         with pyro.plate("rows", 2):
             pyro.sample("z", dist.Normal((mean + X) / 2, 0.5**0.5))
 
-    svi = snf.CompiledSVI(
-        hierarchy, conditional, pyro.optim.SGD({}), TraceIWAE(3), expected_steps=0
-    )
+    svi = snf.CompiledSVI(hierarchy, conditional, pyro.optim.SGD({}), TraceIWAE(3))
     draws = torch.stack([-svi.gradients()["p"] for _ in range(3000)])
     slope = torch.tensor(0.4).sigmoid() * torch.tensor(-0.4).sigmoid()
     assert_mean(draws, slope * (1 - 0.4) if discrete else -0.4 + (X - 0.4))
@@ -262,7 +260,7 @@ def test_an_snf_guide_keeps_its_score_term():
     automatic()
     layers[0].loc.data += 1.5
     automatic.baseline += 3
-    svi = snf.CompiledSVI(target, automatic, pyro.optim.SGD({}), TraceIWAE(2), expected_steps=0)
+    svi = snf.CompiledSVI(target, automatic, pyro.optim.SGD({}), TraceIWAE(2))
     draws = torch.cat([-svi.gradients()["AutoSNF.layers.0.loc"] for _ in range(2000)])
     sides = []
     for shift in (0.1, -0.2):

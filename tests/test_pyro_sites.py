@@ -2,7 +2,6 @@
 
 import copy
 import math
-from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -81,7 +80,7 @@ def test_vectorised_particles_and_predictive():
     assert_mean(draws - pushed, 0.0)
 
 
-@pytest.mark.parametrize("engine", [SVI, partial(snf.CompiledSVI, expected_steps=0)])
+@pytest.mark.parametrize("engine", [SVI, snf.CompiledSVI])
 def test_each_pair_trains_its_own_flow(engine):
     data = torch.randn(32, 3) + 2
     flows = [snf.SNF(standard_normal(2), [vae(), snf.Affine(3)]) for _ in range(2)]
@@ -121,7 +120,7 @@ def amortized(flow):
     return guide
 
 
-@pytest.mark.parametrize("engine", [SVI, partial(snf.CompiledSVI, expected_steps=0)])
+@pytest.mark.parametrize("engine", [SVI, snf.CompiledSVI])
 def test_an_amortized_guide_learns_on_any_batch_size(engine):
     layers = [snf.Affine(2, 2, hidden=(16,)), snf.Langevin(0.05, 2, snf.Schedule(2, 0.9))]
     guide = amortized(snf.SNF(standard_normal(2), layers))

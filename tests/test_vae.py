@@ -1,6 +1,5 @@
 import copy
 import io
-from functools import partial
 
 import numpy as np
 import pyro
@@ -43,7 +42,7 @@ VARIANTS = {
 def test_each_variant_learns(variant):
     vae = VAE(8, 2, **SMALL, **VARIANTS[variant]())
     loss = TraceIWAE(4)
-    svi = snf.CompiledSVI(vae.model, vae.guide, Adam({"lr": 0.02}), loss, expected_steps=0)
+    svi = snf.CompiledSVI(vae.model, vae.guide, Adam({"lr": 0.02}), loss)
     for _ in range(300):
         svi.step(bars(32))
     assert svi.path == "graph"
@@ -156,7 +155,7 @@ def test_data_as_users_have_them():
             vae.log_likelihood(bad)
 
 
-@pytest.mark.parametrize("engine", [SVI, partial(snf.CompiledSVI, expected_steps=0)])
+@pytest.mark.parametrize("engine", [SVI, snf.CompiledSVI])
 def test_grey_levels_are_refused_before_they_do_harm(engine):
     vae = VAE(8, 2, **SMALL)
     svi = engine(vae.model, vae.guide, Adam({}), TraceIWAE(2))

@@ -10,6 +10,7 @@ import pyro
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from torch.overrides import TorchFunctionMode
 
 _IN_PLACE_DRAWS = {
@@ -20,6 +21,8 @@ _IN_PLACE_DRAWS = {
     Tensor.normal_,
     Tensor.uniform_,
 }
+#: Above this, softplus is the identity even in float64.
+_LINEAR_FROM = 40.0
 _DATA = vars(torch._C.TensorBase)["data"].__get__
 _BUFFERS = {
     *(torch.empty, torch.full, torch.ones, torch.zeros, torch.eye, torch.clone, Tensor.clone),
@@ -75,6 +78,9 @@ class _PerRow(TorchFunctionMode):
             # vmap would copy the matrix for each row, and solve with each copy.
             identity = torch.eye(args[0].shape[-1], dtype=args[0].dtype, device=args[0].device)
             return func(args[0], identity, **kwargs) @ args[1]
+        if func is binary_cross_entropy_with_logits and _is_unweighted(kwargs):
+            # vmap spells it out in 14 operations, and its gradient in as many.
+            return softplus(args[0], threshold=_LINEAR_FROM) - args[1] * args[0]
         if func is Tensor.__setitem__ and _is_mask(args[1]) and isinstance(args[2], int | float):
             target, mask, value = args
             target.masked_fill_(
@@ -97,6 +103,12 @@ class _PerRow(TorchFunctionMode):
 
 def _one_for_all(*tensors: Tensor) -> bool:
     return [torch._C._functorch.is_batchedtensor(x) for x in tensors] == [False, True]
+
+
+def _is_unweighted(options: dict[str, Any]) -> bool:
+    return {key: x for key, x in options.items() if x is not None}.keys() == {"reduction"} and (
+        options["reduction"] == "none"
+    )
 
 
 def _is_mask(index: Any) -> bool:

@@ -13,16 +13,21 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from pyro_snf.compile.graph import Graph
 from pyro_snf.compile.record import CHECKPOINTED, CaptureError, Recorder, active_recorder
+from pyro_snf.compile.simplify import Work
 from pyro_snf.compile.watch import PLAIN, Unwatched, Watch
+from pyro_snf.seeding import generator_states
 
-# Costs in seconds, measured on a 2 GHz core. Deciding by counts and not by the clock keeps a
-# seeded run repeatable, since native code rounds differently.
-_PER_OPERATION = 6e-6
+# Costs in seconds, measured on a 2.8 GHz core with an empty compiler cache. Deciding by counts and
+# not by the clock keeps a seeded run repeatable, since native code rounds differently.
+_PER_OPERATION = 5e-6
 _PER_ELEMENT = 4e-10
-_COMPILER_START = 12.0
-_COMPILE_PER_OPERATION = 1.5e-2
+#: The share of the time for each element that native code saves.
+_FUSED = 0.4
+_COMPILER_START = 18.0
+_COMPILE_PER_OPERATION = 1.8e-2
 
-_MAX_NATIVE_OPERATIONS = 20_000
+#: For the operations in all, and for those that are no repeats.
+_MAX_OPERATIONS, _MAX_DISTINCT = 200_000, 10_000
 _MAX_SIGNATURES = 32
 #: A graph that served fewer calls than this did not pay for its capture.
 _WORTHWHILE_CALLS = 20
@@ -59,6 +64,7 @@ class Captured(Unwatched):
     :param fold_data: see :class:`Graph`.
     :param patience: the calls to run in Python before recording.
     :param expected_calls: compile early if this many calls would pay for it.
+    :param lends: whether a call may overwrite the tensors that the last one gave.
     """
 
     def __init__(
@@ -70,8 +76,9 @@ class Captured(Unwatched):
         fold_data: bool = False,
         patience: int = 1,
         expected_calls: float = 0,
+        lends: bool = False,
     ) -> None:
-        self.fn, self.name, self.watched = fn, name, watched
+        self.fn, self.name, self.watched, self.lends = fn, name, watched, lends
         self.fold_data, self.patience, self.expected_calls = fold_data, patience, expected_calls
         #: How the last call ran: "python", "graph" or "native".
         self.path = "python"
@@ -91,10 +98,8 @@ class Captured(Unwatched):
         with _disable_current_modes():
             result, entry = self._call(args, hurry=True)
         node = recorder.add(self._replay, args, {}, result)
-        graph = entry.graph
-        node.meta["work"] = (
-            (graph.operations, graph.elements) if graph else (_MAX_NATIVE_OPERATIONS, 0)
-        )
+        node.meta["work"] = entry.graph.work if entry.graph else Work(_MAX_OPERATIONS, 0)
+        node.meta["nested"] = entry.graph
         return result
 
     def _replay(self, *args: Any) -> Sequence[Any]:
@@ -138,17 +143,23 @@ class Captured(Unwatched):
         if not graph.native and self._compiling_pays(graph, entry.calls):
             return self._capture(entry, args, tensors, native=True)
         self.path = "native" if graph.native else "graph"
-        return graph(tensors)
+        result = graph(tensors)
+        if graph.native and not self.lends:
+            return [x.clone() if isinstance(x, Tensor) else x for x in result]
+        return result
 
     def _compiling_pays(self, graph: Graph, calls: int) -> bool:
-        if not self._can_compile or graph.operations >= _MAX_NATIVE_OPERATIONS:
+        operations, elements = graph.work
+        promised = self.expected_calls if calls >= _WORTHWHILE_CALLS // 2 else 0
+        each = 0.9 * operations * _PER_OPERATION + _FUSED * elements * _PER_ELEMENT
+        saved = max(calls, promised) * each
+        if not self._can_compile or saved < _COMPILER_START or operations >= _MAX_OPERATIONS:
             return False
-        saved = 0.9 * _seconds(graph)
-        cost = _COMPILER_START + graph.operations * _COMPILE_PER_OPERATION
-        if calls >= _WORTHWHILE_CALLS // 2 and self.expected_calls * saved > cost:
-            self.expected_calls = 0  # the promise pays for one compilation only
-            return True
-        return calls * saved > cost
+        cost = _COMPILER_START + graph.distinct_operations * _COMPILE_PER_OPERATION
+        if saved < cost or graph.distinct_operations > _MAX_DISTINCT:
+            return False
+        self.expected_calls = 0  # the promise pays for one compilation only
+        return True
 
     def _capture(
         self, entry: _Entry, args: tuple[Any, ...], tensors: list[Tensor], native: bool
@@ -162,14 +173,16 @@ class Captured(Unwatched):
             return self.fn(*args)
         # New tensor objects, in case fn can also reach the same ones by another route.
         inputs = [t.view_as(t) if t.requires_grad else t.detach() for t in tensors]
-        recorder = Recorder(inline=native)
+        recorder, before = Recorder(inline=native), generator_states()
         result = recorder.record(lambda *xs: self.fn(*_rebuild(args, iter(xs))), inputs)
         try:
             if recorder.failure is not None:
                 raise CaptureError(recorder.failure)
             watch.settle()
-            entry.graph = Graph(recorder.recording, inputs, fold_data=self.fold_data, native=native)
-            entry.watch, self.seconds = watch, _seconds(entry.graph)
+            graph = Graph(recorder.recording, inputs, fold_data=self.fold_data, native=native)
+            if native and not graph.gives(result, inputs, before):
+                raise CaptureError("what the compiler made of it gives other numbers")
+            entry.graph, entry.watch, self.seconds = graph, watch, _seconds(graph)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             if native:
@@ -200,7 +213,7 @@ class Captured(Unwatched):
 
 
 def _seconds(graph: Graph) -> float:
-    return graph.operations * _PER_OPERATION + graph.elements * _PER_ELEMENT
+    return graph.work.operations * _PER_OPERATION + graph.work.elements * _PER_ELEMENT
 
 
 def _signature(value: Any, tensors: list[Tensor], objects: list[Any]) -> Any:

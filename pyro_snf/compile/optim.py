@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from types import NoneType
 from typing import Any
 
@@ -13,6 +14,9 @@ from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 
 from pyro_snf.compile.captured import SlowPathWarning
+
+#: For each device, dtype and settings: the parameters, with gradient and moments.
+_Batches = dict[tuple[Any, ...], list[tuple[Tensor, ...]]]
 
 _MAX_PLANS = 8
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, ClippedAdam)
@@ -38,7 +42,7 @@ class Update:
             plan.step(grads)
             return
         for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
+            param.grad = None if grad is None else grad.clone()  # an optimiser may keep it
         self.optim(params)
         pyro.infer.util.zero_grads(params)
 
@@ -78,6 +82,37 @@ class Update:
         return plain
 
 
+class LightAdam(PyroOptim):
+    """``ClippedAdam`` with no torch optimiser, the first of which imports torch's compiler.
+
+    That import takes as long as the rest of a small fit.
+    """
+
+    def __init__(self, lr: float, betas: tuple[float, float], clip: float = 10.0) -> None:
+        super().__init__(ClippedAdam, {})
+        self.lr, self.betas, self.clip = lr, betas, clip
+        #: Factors on the rate of some parameters.
+        self.boosts: dict[Tensor, float] = {}
+        #: Each parameter's steps so far, and its two moments.
+        self.moments: dict[Tensor, list[Any]] = {}
+
+    @torch.no_grad()
+    def __call__(self, params: Sequence[Tensor]) -> None:
+        batches: _Batches = {}
+        for param in params:
+            if param.grad is None:
+                continue
+            if param not in self.moments:
+                self.moments[param] = [0, torch.zeros_like(param), torch.zeros_like(param)]
+            state = self.moments[param]
+            state[0] += 1
+            rate = self.lr * self.boosts.get(param, 1.0)
+            key = (param.device, param.dtype, state[0], rate, *self.betas, 1e-8, 0, None, self.clip)
+            grad = torch.empty_like(param).copy_(param.grad)  # the kernel needs one layout
+            batches.setdefault(key, []).append((param, grad, *state[1:]))
+        _step_all(batches)
+
+
 def _optimizer(optim: PyroOptim, param: Tensor) -> Any:
     optimizer = optim.optim_objs.get(param)
     return getattr(optimizer, "optimizer", optimizer)  # a scheduler holds one
@@ -89,9 +124,6 @@ class _Plan:
     def __init__(self, params: Sequence[Tensor], optimizers: list[Any]) -> None:
         self.params, self.optimizers = list(params), optimizers
         self.states = [o.state[param] for o, param in zip(optimizers, params, strict=True)]
-        self.counters = [s["step"] for s in self.states if isinstance(s["step"], Tensor)]
-        # The bias corrections are folded into the rates, so the kernel must make none.
-        self.late = {p.device: torch.full((), 1e30, device=p.device).float() for p in params}
 
     def is_current(self, optim: PyroOptim) -> bool:
         """False once an optimiser has been replaced, reset or loaded."""
@@ -100,19 +132,28 @@ class _Plan:
                 return False
         return True
 
-    @torch.no_grad()
     def step(self, grads: Sequence[Any]) -> None:
-        batches: dict[tuple[Any, ...], list[tuple[Tensor, ...]]] = {}
+        batches: _Batches = {}
         for param, grad, optimizer, state in zip(
             self.params, grads, self.optimizers, self.states, strict=True
         ):
             key = (param.device, param.dtype, *_advance(optimizer, state))
             row = param, grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]
             batches.setdefault(key, []).append(row)
-        if self.counters:
-            torch._foreach_add_(self.counters, 1)
+        _step_all(batches)
+
+
+def _step_all(batches: _Batches) -> None:
+    with torch.set_grad_enabled(False):
         for (device, _, *settings), rows in batches.items():
-            _adam([*zip(*rows, strict=True), [self.late[device]] * len(rows)], *settings)
+            _adam([*zip(*rows, strict=True), [_late(device)] * len(rows)], *settings)
+
+
+@cache
+@torch.inference_mode(False)
+def _late(device: torch.device) -> Tensor:
+    """A step count at which the kernel makes no bias corrections, as the rates hold them."""
+    return torch.full((), 1e30, dtype=torch.float32, device=device)
 
 
 def _advance(optimizer: Any, state: dict[str, Any]) -> tuple[Any, ...]:
@@ -122,6 +163,8 @@ def _advance(optimizer: Any, state: dict[str, Any]) -> tuple[Any, ...]:
         state["step"] += 1
         group["lr"] *= group["lrd"]
         clip = group["clip_norm"]
+    else:
+        state["step"].fill_(step)
     decay = group["weight_decay"], group.get("decoupled_weight_decay")
     return step, float(group["lr"]), *group["betas"], group["eps"], *decay, clip
 

@@ -32,6 +32,21 @@ LIBRARIES = {"numpy", "opt_einsum", "pandas", "pyro", "pyro_snf", "scipy", "torc
 LIBRARIES |= sys.stdlib_module_names
 #: A graph would merge what is recomputed with the first computation, and so hold all of it.
 CHECKPOINTED = "it saves memory by checkpointing"
+#: These write no data. A product of a vector and a matrix ends in one.
+_IN_PLACE_VIEWS = {
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+}
+#: On a tensor that has no views, these are recorded as giving a new one, which is then pure.
+_IN_PLACE = {
+    getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
+    for name, overload in [
+        *((name, "Tensor") for name in ("add", "div", "mul", "sub")),
+        *((name, "default") for name in ("clamp", "clamp_min", "logical_and", "logical_or", "neg")),
+        ("masked_fill", "Scalar"),
+    ]
+}
 
 
 class CaptureError(Exception):
@@ -51,6 +66,8 @@ class Recording:
     #: Tensors that the call found by itself: parameters, buffers, data in closures.
     externals: dict[fx.Node, Tensor] = field(default_factory=dict)
     constants: dict[fx.Node, Tensor] = field(default_factory=dict)
+    #: Buffers that are filled with random numbers before each run.
+    noise: dict[fx.Node, Tensor] = field(default_factory=dict)
     #: Roots whose memory is written in place.
     mutated: set[fx.Node] = field(default_factory=set)
     #: Booleans that must hold, each with the line of code that relied on it.
@@ -65,10 +82,21 @@ class Recording:
         node.meta.update(root=node, shape=tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return node
 
+    def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> fx.Node:
+        return self.graph.create_node("call_function", op, args, kwargs, f"v{next(self._names)}")
+
     def constant(self, tensor: Tensor) -> fx.Node:
         node = self.placeholder(tensor)
         self.constants[node] = tensor
         return node
+
+    def is_pure(self, node: fx.Node) -> bool:
+        """Whether the node's value is the same wherever in the graph it is computed or read."""
+        if node.op != "call_function" or node.meta.get("impure"):
+            return False
+        return not self.mutated or not any(
+            other.meta["root"] in self.mutated for other in (node, *node.all_input_nodes)
+        )
 
 
 class Recorder(TorchDispatchMode):
@@ -86,6 +114,11 @@ class Recorder(TorchDispatchMode):
         self.failure: str | None = None
         self._nodes = WeakTensorKeyDictionary()
         self._created: set[StorageWeakRef] = set()
+        self._viewed: set[fx.Node] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes longer than a small fit
 
     def record(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Tensor]) -> Sequence[Any]:
         for tensor in inputs:
@@ -118,14 +151,27 @@ class Recorder(TorchDispatchMode):
             torch.Tag.dynamic_output_shape in tags and op is not aten.index.Tensor
         ):
             self._freeze(args, result)
+        elif op in _IN_PLACE_VIEWS and self._node(args[0]).op != "placeholder":
+            self.add(_IN_PLACE_VIEWS[op], args, kwargs, result)
+        elif op in _IN_PLACE and self._is_alone(args[0]) and _are_alike(args):
+            self.add(_IN_PLACE[op], args, kwargs, result)
+        elif op is aten.normal_.default and len(args) == 1 and self._is_alone(args[0]):
+            options = {"dtype": result.dtype, "device": result.device}
+            self.add(aten.randn.default, (list(result.shape),), options, result)
         else:
             self.add(op, args, kwargs, result)
         return result
 
+    def _is_alone(self, tensor: Tensor) -> bool:
+        """Whether the call made this tensor, and no other shares its memory."""
+        node = self._node(tensor)
+        shared = node in self._viewed or node in self.recording.mutated
+        return node.meta.get("contiguous", False) and not shared
+
     def add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> fx.Node:
         """Add a call that has been run."""
         node_args, node_kwargs = self._as_nodes(args), self._as_nodes(kwargs)
-        node = self.recording.graph.call_function(op, node_args, node_kwargs)
+        node = self.recording.call(op, node_args, node_kwargs)
         root = None
         schema = getattr(op, "_schema", None)
         if op is aten.native_batch_norm.default and args[5]:  # its schema hides its writes
@@ -140,6 +186,7 @@ class Recorder(TorchDispatchMode):
             root = roots[0] if schema.returns and schema.returns[0].alias_info else None
         elif schema is not None and (op.is_view or op is aten._unsafe_view.default):
             root = node_args[0].meta["root"]
+            self._viewed.add(root)
         if is_random(op) or result is None:
             node.meta["impure"] = True
         self._bind(node, result, root)
@@ -152,12 +199,14 @@ class Recorder(TorchDispatchMode):
             self._nodes[result] = node
             if result.layout != torch.strided:
                 self.failure = f"{_caller()} uses a sparse tensor"
-            elif root is None:
+                return
+            node.meta["stride"] = result.stride()
+            if root is None:
                 node.meta["contiguous"] = result.is_contiguous()
                 self._created.add(StorageWeakRef(result.untyped_storage()))
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
-                item = self.recording.graph.call_function(operator.getitem, (node, index))
+                item = self.recording.call(operator.getitem, (node, index))
                 self._bind(item, part, root or node)
         elif result is not None:
             self.failure = f"{_caller()} reads a number out of a tensor"
@@ -182,7 +231,7 @@ class Recorder(TorchDispatchMode):
         same = graph.call_function(aten.eq.Tensor, (self._node(tensor), seen))
         check = graph.call_function(aten.all.default, (same,))
         for node, shape in ((same, tensor.shape), (check, torch.Size())):
-            node.meta.update(root=node, shape=shape, dtype=torch.bool)
+            node.meta.update(root=node, shape=shape, dtype=torch.bool, device=tensor.device)
         self.recording.checks.append((check, _caller()))
 
     def _freeze(self, args: tuple[Any, ...], result: Any) -> None:
@@ -201,6 +250,17 @@ class Recorder(TorchDispatchMode):
         positions = index.nonzero().unbind(-1)
         self._freeze((index,), positions)
         return positions
+
+
+def _are_alike(args: tuple[Any, ...]) -> bool:
+    """Whether the operation would give the first argument's dtype if it were not in place."""
+    first = args[0]
+    return all(
+        x.dtype in (first.dtype, torch.bool)
+        if isinstance(x, Tensor)
+        else first.is_floating_point() or x is None
+        for x in args[1:]
+    ) and (first.is_floating_point() or first.dtype == torch.bool)
 
 
 def is_library(module: str | None) -> bool:

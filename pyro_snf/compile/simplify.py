@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
+from pyro_snf.compile.algebra import reorder
 from pyro_snf.compile.record import Recording
 
 aten = torch.ops.aten
@@ -18,13 +19,6 @@ _SAME_IF_SAME_SHAPE = {
     aten.detach.default,
     aten.expand.default,
     aten.view.default,
-}
-_SAME_IF_ONE = {
-    aten.div.Scalar,
-    aten.div.Tensor,
-    aten.mul.Scalar,
-    aten.mul.Tensor,
-    aten.pow.Tensor_Scalar,
 }
 _SHAPE_ONLY = {
     aten.empty_like.default,
@@ -41,50 +35,42 @@ _LARGEST_FILL = 1 << 16
 
 def simplify(recording: Recording, fixed: dict[fx.Node, Tensor]) -> None:
     """Fold what depends only on constants and ``fixed``, merge repeats and drop dead code."""
+    nodes, places = zip(*recording.checks, strict=True) if recording.checks else ((), ())
+    tensors = [x if isinstance(x, fx.Node) else None for x in recording.outputs]
+    end = recording.graph.output((tensors, nodes))
+    _merge(recording, fixed)
+    reorder(recording)
+    _merge(recording, {})
+    tensors, nodes = end.args[0]
+    recording.outputs = [new or old for new, old in zip(tensors, recording.outputs, strict=True)]
+    checks = dict(zip(nodes, places, strict=True))
+    recording.checks = [check for check in checks.items() if check[0] not in recording.constants]
+    recording.graph.erase_node(end)
+
+
+def _merge(recording: Recording, fixed: dict[fx.Node, Tensor]) -> None:
+    _drop_dead_code(recording)
     known = {node: tensor for node, tensor in fixed.items() if node not in recording.mutated}
     known.update(recording.constants)
-    replaced: dict[fx.Node, fx.Node] = {}
     seen: dict[Hashable, fx.Node] = {}
-    for node in list(recording.graph.nodes):
-        if node.op == "placeholder" or not _is_pure(node, recording):
-            continue
+    for node in list(filter(recording.is_pure, recording.graph.nodes)):
         twin = _source(node) or seen.setdefault(_signature(node), node)
         if twin is not node:
             node.replace_all_uses_with(twin)
-            replaced[node] = twin
         elif (value := _fold(node, known)) is not None:
             known[node] = value
-
-    constants: dict[Hashable, fx.Node] = {}
-    for node, value in known.items():
-        if node.op != "placeholder" and isinstance(value, Tensor):
-            key = (repr(value.item()), value.dtype, value.device) if value.dim() == 0 else node
-            if key not in constants:
-                constants[key] = recording.constant(value)
-            node.replace_all_uses_with(constants[key])
-            replaced[node] = constants[key]
-
-    def final(node: fx.Node) -> fx.Node:
-        return final(replaced[node]) if node in replaced else node
-
-    recording.outputs = [final(x) if isinstance(x, fx.Node) else x for x in recording.outputs]
-    checks = {final(node): where for node, where in recording.checks}
-    recording.checks = [check for check in checks.items() if check[0] not in recording.constants]
+            if isinstance(value, Tensor):
+                key = (repr(value.item()), value.dtype, value.device) if not value.dim() else node
+                if key not in seen:
+                    seen[key] = recording.constant(value)
+                    known[seen[key]] = value
+                node.replace_all_uses_with(seen[key])
     _drop_dead_code(recording)
-
-
-def _is_pure(node: fx.Node, recording: Recording) -> bool:
-    """Whether the node's value is the same wherever in the graph it is computed or read."""
-    return not node.meta.get("impure") and not any(
-        other.meta["root"] in recording.mutated for other in (node, *node.all_input_nodes)
-    )
 
 
 def _source(node: fx.Node) -> fx.Node | None:
     """The input that this node hands on unchanged, if it does."""
-    if node.target in _SAME_IF_SAME_SHAPE or (
-        node.target in _SAME_IF_ONE and not isinstance(node.args[1], fx.Node) and node.args[1] == 1
-    ):
+    if node.target in _SAME_IF_SAME_SHAPE:
         source = node.args[0]
         if isinstance(source, fx.Node) and all(
             source.meta[key] == node.meta[key] for key in ("shape", "dtype")
@@ -112,62 +98,22 @@ def _fold(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
 
 
 def _drop_dead_code(recording: Recording) -> None:
-    kept = {x for x in recording.outputs if isinstance(x, fx.Node)}
-    kept.update(recording.inputs, (node for node, _ in recording.checks))
+    kept = set(recording.inputs)
     for node in reversed(list(recording.graph.nodes)):
-        if not (node.users or node in kept or node.meta.get("impure")):
+        if not (node.users or node in kept or node.op == "output" or node.meta.get("impure")):
             recording.graph.erase_node(node)
             recording.constants.pop(node, None)
             recording.externals.pop(node, None)
 
 
-_ARITHMETIC = {
-    getattr(getattr(aten, name), overload): getattr(torch, name)
-    for name in ("add", "div", "mul", "sub")
-    for overload in ("Scalar", "Tensor")
-}
-_BINDINGS = {
-    **{
-        getattr(aten, name).default: getattr(torch, name)
-        for name in (
-            *("abs", "addmm", "bmm", "cat", "clamp", "exp", "log", "log1p", "mm", "neg"),
-            *("permute", "sigmoid", "sqrt", "stack", "t", "tanh", "unsqueeze"),
-        )
-    },
-    aten.expand.default: Tensor.expand,
-    aten.pow.Tensor_Scalar: torch.pow,
-    aten.select.int: torch.select,
-    aten.squeeze.dim: torch.squeeze,
-    aten.view.default: Tensor.view,
-    aten.where.self: torch.where,
-}
+class Work(NamedTuple):
+    """The operations in a graph and the elements that they write, nested graphs included."""
+
+    operations: int
+    elements: int
 
 
-def tune_for_python(recording: Recording) -> None:
-    """Call torch's direct bindings, with tensors for numbers: 3 us an operation, not 5 to 9."""
-    numbers: dict[Hashable, fx.Node] = {}
-    for node in list(recording.graph.nodes):
-        if node.target in _ARITHMETIC and len(node.args) == 2:
-            node.target = _ARITHMETIC[node.target]
-            (left, right), dtype = node.args, node.meta["dtype"]
-            if (
-                isinstance(right, int | float)
-                and isinstance(left, fx.Node)
-                and left.meta["dtype"] == dtype
-                and dtype in (torch.float32, torch.float64)
-            ):
-                key = (repr(right), dtype)
-                if key not in numbers:
-                    numbers[key] = recording.constant(
-                        torch.tensor(right, dtype=dtype, device="cpu")
-                    )
-                node.update_arg(1, numbers[key])
-        elif node.target in _BINDINGS:
-            node.target = _BINDINGS[node.target]
-
-
-def work(recording: Recording) -> tuple[int, int]:
-    """The operations in the graph and the elements that they write, nested graphs included."""
+def work(recording: Recording) -> Work:
     operations = elements = 0
     for node in recording.graph.nodes:
         if "work" in node.meta:
@@ -177,4 +123,4 @@ def work(recording: Recording) -> tuple[int, int]:
             operations += 1
             if node.meta["root"] is node and "shape" in node.meta:
                 elements += node.meta["shape"].numel()
-    return operations, elements
+    return Work(operations, elements)

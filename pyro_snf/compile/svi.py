@@ -39,7 +39,8 @@ class CompiledSVI(SVI):
     noise together and not in turn: the same law as ``SVI``, but other numbers for one seed.
 
     :param expected_steps: about how many steps will be taken. The graph is compiled, which takes
-        10 s or more, after ten steps if that many will pay for it, and otherwise once it has.
+        10 to 60 s, after ten steps if that many will pay for it. Otherwise it is compiled once
+        the steps taken would have paid.
     :param distributed: average each loss and gradient over the ranks of ``torch.distributed``.
         The first step copies the first rank's parameters, and seeds each rank's generator apart.
     """
@@ -52,7 +53,7 @@ class CompiledSVI(SVI):
         loss: Any,
         loss_and_grads: Callable[..., Any] | None = None,
         *,
-        expected_steps: float = 10_000,
+        expected_steps: float = 0,
         distributed: bool = False,
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads)
@@ -64,6 +65,7 @@ class CompiledSVI(SVI):
             "The SVI step",
             [model, guide, loss, loss_and_grads],
             expected_calls=expected_steps,
+            lends=True,
         )
 
     @property
@@ -111,7 +113,8 @@ class CompiledSVI(SVI):
         """The gradient that a step would follow, for each parameter that has one. None moves."""
         shape, *outputs = self._gradients(args, kwargs)
         grads = outputs[len(outputs) - len(shape.params) :]
-        return {name: g for name, g in zip(shape.names, grads, strict=True) if g is not None}
+        named = zip(shape.names, grads, strict=True)
+        return {name: grad.clone() for name, grad in named if grad is not None}
 
     def _loss_and_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         objective = self._objective

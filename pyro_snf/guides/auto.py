@@ -1,5 +1,6 @@
 """The automatic guide."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_snf import store
-from pyro_snf.annealing import Bridge
+from pyro_snf.annealing import LOG_ZERO, Bridge, Point
 from pyro_snf.core import Chain, Context, Layer
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.distributions.point_mass import PathSite, PointMass
@@ -185,6 +186,13 @@ class AutoSNF(nn.Module):
         else:  # the reverse kernel picks a frame by its share of the mixture's density at u
             log_frame = mixture(u) - log_standard_normal(z)
         return u, log_standard_normal(start) - log_ratio + log_frame, log_choice
+
+    def weighted(self, n: int) -> tuple[Point, Tensor]:
+        """Flat draws with the model's density and score there, and their log weights."""
+        u, log_density, _ = self.propose((n,))
+        point = Bridge(self.density).at(u, 1.0, score=True)
+        log_weights = point.log_prob(1.0).double() - log_density.double()
+        return point, torch.where(log_weights.abs() < -LOG_ZERO / 2, log_weights, -math.inf)
 
     def _draw(self, shape: torch.Size) -> tuple[Tensor, Tensor | float]:
         u, log_density, log_choice = self.propose(shape)

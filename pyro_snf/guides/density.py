@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from pyro_snf.annealing import finite
 from pyro_snf.compile.batching import first_line, unvalidated, vectorize
 from pyro_snf.compile.captured import Captured, SlowPathWarning
 from pyro_snf.guides.flat import FlatModel, StructureError
+from pyro_snf.seeding import generator_states
 
 Tensors = tuple[Tensor, ...]
 
@@ -95,11 +97,11 @@ class Density:
     def _choose_batching(self, probe: Tensor) -> int:
         """Settle how to batch the model, and give the number of particles to run at once."""
         size = _Size()
-        state = torch.get_rng_state()
+        states = generator_states()
         self.batched = False
         with size, torch.enable_grad():
             self.map(self._log_density, probe[:1].clone().requires_grad_())
-        if not torch.equal(state, torch.get_rng_state()):
+        if not all(map(torch.equal, states, generator_states())):
             raise ValueError(
                 "The model draws random numbers that are not latent sites (dropout, torch.randn, "
                 "or a site hidden by poutine.block), so its density is not a fixed function. Make "
@@ -145,9 +147,10 @@ class _Size(TorchFunctionMode):
 
 
 def _pull_back(
-    outputs: Sequence[Tensor], u: Tensor, cotangents: Sequence[Tensor], keep: bool
+    outputs: Sequence[Tensor], u: Tensor, cotangents: Sequence[Tensor | None], keep: bool
 ) -> Tensor:
-    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
+    given = zip(outputs, cotangents, strict=True)
+    pairs = [(end, weight) for end, weight in given if end.requires_grad and weight is not None]
     if not pairs:
         return torch.zeros_like(u)
     ends, weights = zip(*pairs, strict=True)
@@ -173,16 +176,17 @@ class _RowWise:
         return _Apply.apply(self, u)
 
     @torch.inference_mode(False)
-    def in_chunks(self, captured: Captured, u: Tensor, *rest: Tensor) -> Tensors:
+    def in_chunks(self, captured: Captured, u: Tensor, *rest: Tensor | None) -> Tensors:
         batch_shape = u.shape[:-1]
-        rows = [
-            x.detach().reshape(-1, *x.shape[len(batch_shape) :]).contiguous() for x in (u, *rest)
-        ]
-        rows = [x.clone() if x.is_inference() else x for x in rows]
+        rows: list[Any] = [x if x is None else _as_rows(x, len(batch_shape)) for x in (u, *rest)]
         run = captured if self.density.batched else captured.fn
-        chunks = zip(*(x.split(self.density.chunk) for x in rows), strict=True)
-        results = zip(*(self._rescued(run, *chunk) for chunk in chunks), strict=True)
-        joined = (torch.cat(parts) for parts in results)
+        if len(rows[0]) <= self.density.chunk:
+            joined = self._rescued(run, *rows)
+        else:
+            pieces = (repeat(None) if x is None else x.split(self.density.chunk) for x in rows)
+            chunks = zip(*pieces, strict=False)
+            results = zip(*(self._rescued(run, *chunk) for chunk in chunks), strict=True)
+            joined = [torch.cat(parts) for parts in results]
         return tuple(x.reshape(batch_shape + x.shape[1:]) for x in joined)
 
     def _rescued(self, run: Callable[..., Sequence[Tensor]], *chunk: Tensor) -> Sequence[Tensor]:
@@ -201,10 +205,15 @@ class _RowWise:
         with torch.no_grad():
             return tuple(x.detach() for x in self.fn(u))
 
-    def _backward(self, u: Tensor, *cotangents: Tensor) -> Tensors:
+    def _backward(self, u: Tensor, *cotangents: Tensor | None) -> Tensors:
         with torch.enable_grad():
             u = u.detach().requires_grad_()
             return (finite(_pull_back(self.fn(u), u, cotangents, False)),)
+
+
+def _as_rows(x: Tensor, batch_dims: int) -> Tensor:
+    x = x.detach().reshape(-1, *x.shape[batch_dims:]).contiguous()
+    return x.clone() if x.is_inference() else x
 
 
 class _Apply(torch.autograd.Function):
@@ -216,10 +225,11 @@ class _Apply(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[_RowWise, Tensor], output: Tensors) -> None:
         ctx.op = inputs[0]
         ctx.save_for_backward(inputs[1])
+        ctx.set_materialize_grads(False)  # most moves use the score alone
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[None, Tensor]:
         return None, ctx.op.in_chunks(ctx.op.backward, *ctx.saved_tensors, *cotangents)[0]
 
     @staticmethod

@@ -132,11 +132,13 @@ class FlatModel:
         return min(self.latents.values(), key=lambda x: x.batch_shape.numel() or math.inf)
 
     def use(self, centring: Centring) -> None:
-        self.centring = {
+        by_site = {
             name: Centring(*(part[latent.span].reshape(latent.free_shape) for part in centring))
             for name, latent in self.latents.items()
             if centring.precision[latent.span].isfinite().all()
         }
+        if by_site or self.centring:  # a new dict would have the model recorded again
+            self.centring = by_site
 
     def run(self, u: Tensor, *, latents_only: bool = False) -> "Run":
         """Discrete latents are enumerated or, if ``u`` is :meth:`completed`, drawn."""

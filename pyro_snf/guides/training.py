@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
-from pyro.optim import ClippedAdam
 from torch import Tensor
 
 from pyro_snf.compile.batching import unvalidated
+from pyro_snf.compile.optim import LightAdam
 from pyro_snf.compile.svi import CompiledSVI
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.subsampling import all_rows
+from pyro_snf.smc.tempering import effective_size
 
 #: Steps in a window; fewer if they take longer than some seconds.
 _WINDOW, _SHORT_WINDOW, _WINDOW_SECONDS = 25, 10, 2.0
@@ -28,8 +29,8 @@ _TOLERANCE = 0.02
 _NATS_PER_SECOND = 2.0
 #: A step costs about this many of the model's gradients.
 _PASSES = 16
-#: Log weights of less variance than this get the cheapest correction already.
-_SMALL_VARIANCE = 0.3
+#: Weights of this effective share are corrected at little cost.
+_EFFICIENT = 0.15
 
 
 class Training(NamedTuple):
@@ -48,6 +49,8 @@ def train(
     """
     model, args, kwargs = guide.density.flat.call
     own = guide.density.flat.own_parameters()
+    if steps is None and not own and (elbo := _elbo_if_close_enough(guide)) is not None:
+        return Training([-elbo], [], False)
     rates = _Rates(list(own.values()))
     svi = CompiledSVI(model, guide, rates.optim, loss, expected_steps=steps or 0)
     progress = _Progress([*guide.parameters(), *own.values()])
@@ -55,8 +58,6 @@ def train(
     losses: list[float] = []
     interrupted = False
     limit, plateaus = _MAX_STEPS if steps is None else steps, 0
-    if steps is None and not own and _is_close_enough(guide):
-        limit = 1
     while len(losses) < limit:
         window = []
         try:
@@ -99,13 +100,14 @@ def train(
 
 
 @torch.no_grad()
-def _is_close_enough(guide: AutoSNF) -> bool:
-    """Whether the set-up has left too little to pay for recording a step that is dear."""
+def _elbo_if_close_enough(guide: AutoSNF) -> float | None:
+    """The ELBO, if the set-up has left too little to pay for recording a step that is dear."""
     seconds = _PASSES * guide.density.value_and_score.forward.seconds
     if seconds * _WINDOW < _WINDOW_SECONDS:
-        return False
-    u, log_density, _ = guide.propose((guide.density.affordable(512),))
-    return bool((guide.density(u) - log_density).var() < _SMALL_VARIANCE)
+        return None
+    point, log_weights = guide.weighted(guide.density.affordable(512))
+    close = effective_size(log_weights) > _EFFICIENT * len(point.x)
+    return log_weights.mean().item() if close and log_weights.isfinite().all() else None
 
 
 def _step(svi: CompiledSVI, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
@@ -152,9 +154,9 @@ class _Rates:
     """
 
     def __init__(self, own: list[Tensor]) -> None:
-        self.base = self.rate = _LEARNING_RATE
-        self.optim = ClippedAdam({"lr": self.rate, "betas": (0.9, 0.99)})
-        self.boosts, self.starts = dict.fromkeys(own, 1.0), _snapshot(own)
+        self.base, self.optim = _LEARNING_RATE, LightAdam(_LEARNING_RATE, (0.9, 0.99))
+        self.boosts = self.optim.boosts = dict.fromkeys(own, 1.0)
+        self.starts = _snapshot(own)
 
     @property
     def travelling(self) -> bool:
@@ -163,16 +165,15 @@ class _Rates:
     def observe(self, steps: int, diverged: bool) -> None:
         if diverged:
             self.base *= _DECAY
-            self.optim.optim_objs.clear()  # their moments may hold NaN
+            self.optim.moments.clear()  # they may hold NaN
         for (param, boost), start in zip(self.boosts.items(), self.starts, strict=True):
             speed = (param.detach() - start).square().mean().sqrt() / steps
-            self.boosts[param] = 2 * boost if speed > self.rate * boost / 2 else max(boost / 2, 1)
+            fast = speed > self.optim.lr * boost / 2
+            self.boosts[param] = 2 * boost if fast else max(boost / 2, 1)
         self.starts = _snapshot(list(self.boosts))
 
     def set(self, factor: float) -> None:
-        self.optim.pt_optim_args["lr"] = self.rate = self.base * factor
-        for param, optimizer in self.optim.optim_objs.items():
-            optimizer.param_groups[0]["lr"] = self.rate * self.boosts.get(param, 1.0)
+        self.optim.lr = self.base * factor
 
 
 def _snapshot(params: list[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_snf.annealing import Bridge, Point
+from pyro_snf.annealing import Bridge, Evaluation, Point
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.survey import wide_start
 from pyro_snf.smc.diagnostics import Reference, memory, pareto_k
@@ -17,6 +17,8 @@ from pyro_snf.smc.mixture import Mixture
 from pyro_snf.smc.moves import Mover
 from pyro_snf.smc.product import Product, as_frames
 from pyro_snf.smc.tempering import anneal, effective_size, log_mean_exp, resample
+
+Weighted = tuple[Point, Tensor]
 
 POPULATIONS = 4
 _MAX_MEMORY = 0.1
@@ -88,17 +90,17 @@ class Corrector:
         """The cheapest corrector that passes its checks, and its first ``n`` draws."""
         frames = guide.frames()
         self = cls(guide, Mover(frames), tick)
-        x, log_weights = self._propose(n)
+        point, log_weights = guide.weighted(n)
         weights = Weights.of(log_weights)
         if weights.efficiency > 0.05:
             self.oversampling = min(math.ceil(0.6 / weights.efficiency), _MAX_OVERSAMPLING)
-            x, log_weights = self._more(x, log_weights)
+            point, log_weights = self._more((point, log_weights))
             weights = Weights.of(log_weights)
         # Weights say nothing of places that the guide never visits. Long runs of moves do.
         if frames.size > 1 or weights.efficiency < 0.7 or weights.pareto_k > 0.5:
             self.least_rounds = _SEARCHING_ROUNDS
 
-        draws = self._from_weights(x, log_weights, n) if weights.suffice else None
+        draws = self._from_weights(point, log_weights, n) if weights.suffice else None
         if draws is None or missing_mass(guide, draws) > 0.5:
             self.start = (
                 frames
@@ -119,7 +121,7 @@ class Corrector:
             draws = self._from_tempering(n)
         # Later draws need the moves that changed something, and not those that only checked.
         needed = max(draws.rounds - self.least_rounds, self.least_rounds)
-        self.least_rounds = needed if draws.shift else max(self.least_rounds // 3, 2)
+        self.least_rounds = needed if draws.shift else max(self.least_rounds // 3, 1)
         self.tick, self.attempts = _silent, 1
         return self, weights, self._bridged(draws)
 
@@ -148,7 +150,7 @@ class Corrector:
         fresh = replace(self, mover=replace(self.mover, spent=0))
         if self.start is not None:
             return fresh._from_tempering(n)
-        return fresh._from_weights(*self._more(*self._propose(n)), n)
+        return fresh._from_weights(*self._more(self.guide.weighted(n)), n)
 
     def _budget(self, n: int) -> int:
         """The gradients that each of ``n`` particles may take."""
@@ -156,22 +158,22 @@ class Corrector:
             _BUDGET // (self.guide.density.cost * max(n, self.guide.density.affordable(4096))), 100
         )
 
-    def _propose(self, n: int) -> tuple[Tensor, Tensor]:
-        x, log_density, _ = self.guide.propose((n,))
-        log_weights = self.guide.density(x).double() - log_density.double()
-        return x, log_weights.nan_to_num(-math.inf, -math.inf, -math.inf)
+    def _more(self, first: Weighted) -> Weighted:
+        batches = [
+            first,
+            *(self.guide.weighted(len(first[1])) for _ in range(1, self.oversampling)),
+        ]
+        rows = [(point.x, point.log_prob(1.0), point.force(1.0), w) for point, w in batches]
+        x, value, score, log_weights = map(torch.cat, zip(*rows, strict=True))
+        return Point(x, None, Evaluation(value, score)), log_weights
 
-    def _more(self, x: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
-        batches = [(x, log_weights), *(self._propose(len(x)) for _ in range(self.oversampling - 1))]
-        return torch.cat([x for x, _ in batches]), torch.cat([w for _, w in batches])
-
-    def _from_weights(self, x: Tensor, log_weights: Tensor, n: int) -> Draws:
+    def _from_weights(self, point: Point, log_weights: Tensor, n: int) -> Draws:
         size = effective_size(log_weights).item()
-        error = math.sqrt(max(1 / size - 1 / len(x), 0.0))
+        error = math.sqrt(max(1 / size - 1 / len(point.x), 0.0))
         # One huge weight would plant a crowd where moves are slowest. They refill what is cut.
-        ceiling = log_weights.topk(max(len(x) // 500, 1)).values[-1]
+        ceiling = log_weights.topk(max(len(point.x) // 500, 1)).values[-1]
         rows = resample(log_weights.clamp(max=ceiling).reshape(POPULATIONS, -1), n // POPULATIONS)
-        point = Bridge(self.guide.density).at(x[rows], 1.0, score=True)
+        point = point.take(rows)
         return self._move(point, log_mean_exp(log_weights).item(), error, 1 / (1 / size + 0.5 / n))
 
     def _from_tempering(self, n: int) -> Draws:
@@ -204,7 +206,9 @@ class Corrector:
         return draws._replace(log_evidence=estimate, log_evidence_error=error)
 
     def _refit(self, point: Point) -> None:
-        _, copies, counts = point.x.unique(dim=0, return_inverse=True, return_counts=True)
+        # Copies have one sum, which other rows share too seldom to matter to a fit.
+        sums = (point.x.double() / point.x.abs().amax(0).clamp(min=1e-30)).sum(1)
+        _, copies, counts = sums.unique(return_inverse=True, return_counts=True)
         rows = torch.arange(len(copies), device=copies.device)
         distinct = torch.empty_like(counts).scatter_(0, copies, rows)
         self.mover.refit(point.take(distinct), 1.0, counts, extrapolate=False)

@@ -99,7 +99,7 @@ def diagnose(
     if not draws.memory.max() < memory_limit(len(x)):
         problems.append(
             f"The moves did not mix at the site {site_of(int(draws.memory.argmax()))!r}, so its "
-            f"spread may be wrong. {_REMEDY}"
+            f"spread may be wrong, or the posterior improper. {_REMEDY}"
         )
     if draws.drifting is not None:
         problems.append(

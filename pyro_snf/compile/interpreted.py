@@ -1,0 +1,109 @@
+"""Tuning a graph that Python is to run, one call for each operation."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pyro_snf.compile.layout import reuse_memory
+from pyro_snf.compile.record import Recording
+
+aten = torch.ops.aten
+
+_ARITHMETIC = {
+    getattr(getattr(aten, name), overload): getattr(torch, name)
+    for name in ("add", "div", "mul", "sub")
+    for overload in ("Scalar", "Tensor")
+}
+_POINTWISE = {
+    **_ARITHMETIC,
+    **{
+        getattr(aten, name).default: getattr(torch, name)
+        for name in (
+            "abs",
+            "addcmul",
+            "clamp",
+            "exp",
+            "log",
+            "log1p",
+            "neg",
+            "sigmoid",
+            "sqrt",
+            "tanh",
+        )
+    },
+    aten.pow.Tensor_Scalar: torch.pow,
+}
+_BINDINGS = {
+    **_POINTWISE,
+    **{
+        getattr(aten, name).default: getattr(torch, name)
+        for name in (
+            *("addmm", "bmm", "cat", "logsumexp", "mm", "nan_to_num", "permute", "reshape"),
+            *("split_with_sizes", "stack", "t", "unsqueeze"),
+        )
+    },
+    aten.expand.default: Tensor.expand,
+    aten.select.int: torch.select,
+    aten.squeeze.dim: torch.squeeze,
+    aten.sum.dim_IntList: torch.sum,
+    aten.view.default: Tensor.view,
+    aten.where.self: torch.where,
+}
+
+
+def tune_for_python(recording: Recording) -> None:
+    """Call torch's direct bindings, with tensors for numbers: half the time of an operation."""
+    numbers: dict[Hashable, fx.Node] = {}
+
+    def number(node: Any) -> fx.Node:
+        value, dtype = node.args[1], node.meta["dtype"]
+        if (key := (repr(value), dtype)) not in numbers:
+            numbers[key] = recording.constant(torch.tensor(value, dtype=dtype, device="cpu"))
+        return numbers[key]
+
+    for node in list(recording.graph.nodes):
+        if node.target is aten.add.Tensor:
+            _absorb_product(node, recording)
+        elif node.target is aten.rsub.Scalar and _has_number(node) and not node.kwargs:
+            node.target, node.args = aten.sub.Tensor, (number(node), node.args[0])
+    reuse_memory(recording.graph, _POINTWISE)
+    for node in list(recording.graph.nodes):
+        if node.target in _ARITHMETIC:
+            if len(node.args) > 2:
+                node.args, node.kwargs = node.args[:2], {**node.kwargs, "alpha": node.args[2]}
+            if _has_number(node):
+                node.update_arg(1, number(node))
+        node.target = _BINDINGS.get(node.target, node.target)
+
+
+def _absorb_product(node: fx.Node, recording: Recording) -> None:
+    """Write a + b * c as one operation."""
+    for rest, product in (node.args, node.args[::-1])[: 1 if node.kwargs else 2]:
+        if (
+            isinstance(product, fx.Node)
+            and product.target is aten.mul.Tensor
+            and len(product.users) == 1
+            and rest is not product
+            and all(_is_real(x, node.meta["dtype"]) for x in (rest, *product.args))
+            and all(x.meta["device"] == node.meta["device"] for x in (rest, *product.args))  # type: ignore[union-attr]
+            and recording.is_pure(product)
+        ):
+            node.target, node.args = aten.addcmul.default, (rest, *product.args)
+            node.kwargs = {"value": node.kwargs["alpha"]} if node.kwargs else {}
+            recording.graph.erase_node(product)
+            return
+
+
+def _has_number(node: fx.Node) -> bool:
+    left, right, *alpha = node.args
+    return not alpha and isinstance(right, int | float) and _is_real(left, node.meta["dtype"])
+
+
+def _is_real(value: object, dtype: torch.dtype) -> bool:
+    return (
+        isinstance(value, fx.Node)
+        and value.meta["dtype"] == dtype
+        and dtype in (torch.float32, torch.float64)
+    )

@@ -1,0 +1,105 @@
+"""How a graph's tensors lie in memory: which layouts must be kept, and which memory is reused."""
+
+import operator
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from pyro_snf.compile.record import Recording
+
+aten = torch.ops.aten
+
+RESHAPES = {
+    *(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+}
+#: Besides the pointwise ones, the operations that take any strides.
+_TOLERANT = {
+    *("_is_all_true", "_log_softmax", "_softmax", "addmm", "all", "amax", "any", "bmm", "cat"),
+    *("cumsum", "diagonal", "expand", "gather", "index", "logsumexp", "mean", "mm", "permute"),
+    *("select", "select_backward", "slice", "slice_backward", "split", "split_with_sizes"),
+    *("squeeze", "stack", "sum", "t", "transpose", "tril", "unbind", "unsqueeze", "where"),
+    *("alias", "detach", "softplus", "softplus_backward", "constant_pad_nd", "cumprod"),
+    *("flip", "log_sigmoid_forward", "log_sigmoid_backward", "index_select", "diag_embed"),
+}
+#: Below this many elements, new memory costs no more than old.
+_WORTH_REUSING = 4096
+
+
+def keep_layouts(recording: Recording) -> set[fx.Node]:
+    """Restore the recorded strides wherever an operation may rely on them.
+
+    Rewritten arithmetic gives the same values in other layouts. Gives the views that must stay.
+    """
+    graph, strict = recording.graph, set()
+    for node in reversed(graph.nodes):
+        if node in strict and _aliases(node):
+            strict.update(node.all_input_nodes[:1])
+        if node.op == "call_function" and not _is_tolerant(node, recording):
+            strict.update(node.all_input_nodes)
+    roots = {node for node in strict if node.op != "placeholder" and not _aliases(node)}
+    for node in [node for node in graph.nodes if node in roots and "stride" in node.meta]:
+        with graph.inserting_after(node):
+            kept = graph.call_function(strided, (node, node.meta["stride"]))
+        kept.meta.update(node.meta)
+        node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)
+        strict.add(kept)
+    return strict - roots
+
+
+def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
+    return x if x.stride() == stride else x.new_empty_strided(x.shape, stride).copy_(x)
+
+
+def _aliases(node: fx.Node) -> bool:
+    """Whether the node's memory is that of its first input."""
+    if node.target is operator.getitem:
+        return _aliases(node.all_input_nodes[0])
+    return node.meta["root"] is not node
+
+
+def _is_tolerant(node: fx.Node, recording: Recording) -> bool:
+    op: Any = node.target
+    if op in RESHAPES and recording.is_pure(node):  # it becomes a reshape
+        return True
+    if not isinstance(op, torch._ops.OpOverload):  # getitem, or a nested graph
+        return op is operator.getitem
+    return torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _TOLERANT
+
+
+def reuse_memory(graph: fx.Graph, able: Container[Any]) -> None:
+    """Let a large pointwise operation write over an operand that nothing reads later.
+
+    A new tensor of a megabyte costs more in page faults than its arithmetic does.
+
+    :param able: the operations that take ``out``.
+    """
+    owner: dict[fx.Node, fx.Node | None] = {}
+    last: dict[fx.Node | None, fx.Node] = {}
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if node.target in able or node.target is aten.mm.default:
+            owner[node] = node
+        else:  # a view, for all that we know
+            owner[node] = owner[sources[0]] if sources and _may_alias(node) else None
+        last.update({owner[source]: node for source in sources})
+    for node in graph.nodes:
+        if node.target not in able or node.meta["shape"].numel() < _WORTH_REUSING:
+            continue
+        owners = [owner[source] for source in node.all_input_nodes]
+        for source, memory in zip(node.all_input_nodes, owners, strict=True):
+            turned = source.target is aten.permute.default and source.args[0] is memory
+            if (
+                (source is memory or turned)
+                and last[memory] is node
+                and owners.count(memory) == 1
+                and all(source.meta[key] == node.meta[key] for key in ("shape", "dtype", "device"))
+            ):
+                node.update_kwarg("out", source)
+                break
+
+
+def _may_alias(node: fx.Node) -> bool:
+    return node.meta.get("root") is not node or node.target is aten.unsafe_split.Tensor
