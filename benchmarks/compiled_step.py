@@ -19,11 +19,11 @@ ARGS = (
 )
 
 
-def make(engine, vectorize):
+def make(engine, vectorize, **options):
     guide = AutoSNF(model, lambda dim: [Underdamped(0.2, 8, Schedule(8))])
     guide(*ARGS)
     loss = Trace_ELBO(num_particles=64, vectorize_particles=vectorize)
-    svi = engine(model, guide, Adam({"lr": 0.01}), loss)
+    svi = engine(model, guide, Adam({"lr": 0.01}), loss, **options)
     return lambda: svi.step(*ARGS)
 
 
@@ -32,8 +32,11 @@ def main():
     runs = {
         "SVI, vectorize_particles=True": (make(SVI, True), 10),
         "SVI, particles in turn": (make(SVI, False), 1),
-        "CompiledSVI, vectorize_particles=True": (make(CompiledSVI, True), 300),
-        "CompiledSVI, default loss": (make(CompiledSVI, False), 300),
+        "CompiledSVI, vectorize_particles=True": (
+            make(CompiledSVI, True, expected_steps=100_000),
+            300,
+        ),
+        "CompiledSVI, default loss": (make(CompiledSVI, False, expected_steps=100_000), 300),
     }
     warm_up = {}
     for name, (step, count) in runs.items():

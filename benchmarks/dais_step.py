@@ -5,7 +5,6 @@ twice: with an empty compiler cache, and with the one that it left.
 """
 
 import argparse
-import statistics
 import time
 from functools import partial
 
@@ -15,7 +14,7 @@ from pyro.infer import Trace_ELBO
 from benchmarks.compiled_step import ARGS
 from benchmarks.evidence_models import PYRO, logistic, numpyro_names
 from benchmarks.reference_models import eight_schools_noncentered
-from benchmarks.timing import alone, empty_compiler_cache, seconds
+from benchmarks.timing import alone, empty_compiler_cache, seconds, summarise
 from pyro_snf import AutoSNF, CompiledSVI, Schedule, Underdamped
 
 ROUNDS, STEPS = 5, 200
@@ -67,7 +66,7 @@ def main():
                 f"{1e3 * theirs:18.3f}{set_up:10.0f}{their_peak:6.2f} |{ratios[-1]:6.2f}",
                 flush=True,
             )
-    print(f"{statistics.geometric_mean(ratios):.2f} times as fast as AutoDAIS")
+    summarise(ratios, "as fast as AutoDAIS")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""A warm energy-loss step on the double-well flow, beside the same architecture in normflows.
+"""A warm training step and draws of the double-well flow, beside the same one in normflows.
 
 Run with ``python -m benchmarks.flow_step``. The compiler's cache starts empty.
 """
 
 import time
+from functools import partial
 
 import normflows as nf
 import torch
@@ -25,7 +26,7 @@ class Annealed:
         return (1 - self.beta) * self.base.log_prob(x) + self.beta * target(x)
 
 
-def normflows_step(metropolis):
+def normflows_flow(metropolis):
     base, layers = nf.distributions.DiagGaussian(2, trainable=False), []
     for index, beta in enumerate((0.0, 0.0, 0.5, 1.0)):
         for _ in range(2 if index else 0):
@@ -34,7 +35,11 @@ def normflows_step(metropolis):
         if metropolis:
             proposal = nf.distributions.DiagGaussianProposal((2,), [0.25, 0.25])
             layers.append(nf.flows.MetropolisHastings(Annealed(base, beta), proposal, 20))
-    flow = nf.NormalizingFlow(base, layers, Annealed(base, 1))
+    return nf.NormalizingFlow(base, layers, Annealed(base, 1))
+
+
+def normflows_step(metropolis):
+    flow = normflows_flow(metropolis)
     optimizer = torch.optim.Adam(flow.parameters(), 1e-4, fused=True)
 
     def step():
@@ -68,8 +73,18 @@ def race(metropolis):
     compare(rounds, warm_up)
 
 
+def race_draws(metropolis, n):
+    flows = {"normflows": normflows_flow(metropolis), "sample": published("affine", metropolis)}
+    steps = {name: partial(torch.no_grad()(flow.sample), n) for name, flow in flows.items()}
+    count = max(1, 3000 // n)
+    compare([{k: seconds(step, count) for k, step in steps.items()} for _ in range(ROUNDS)], {})
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     for title, metropolis in (("With 80 Metropolis steps", "fixed"), ("Couplings alone", None)):
         print(title)
         race(metropolis)
+        for n in (100, 100_000):
+            print(f"{n} draws")
+            race_draws(metropolis, n)

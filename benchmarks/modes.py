@@ -41,6 +41,17 @@ def many_well():
     return model, 16 * double_well.LOG_Z, errors
 
 
+def two_signs():
+    """Three squares are observed, which leaves eight modes."""
+
+    def model():
+        with pyro.plate("coordinates", 3):
+            x = pyro.sample("x", dist.Normal(0.0, 3.0))
+            pyro.sample("square", dist.Normal(x**2, 0.5), obs=torch.tensor(9.0))
+
+    return model, 3 * -3.6140, lambda draws: (draws["x"] > 0).double().mean(0) - 0.5
+
+
 def six_labellings():
     y = torch.tensor([-4.0, 0.0, 5.0]).repeat(30) + torch.randn(90)
 
@@ -59,7 +70,7 @@ def six_labellings():
     return model, float("nan"), errors
 
 
-TARGETS = {make.__name__: make for make in (forty_gaussians, many_well, six_labellings)}
+TARGETS = {make.__name__: make for make in (two_signs, forty_gaussians, many_well, six_labellings)}
 
 
 def run(name, seed):

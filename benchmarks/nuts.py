@@ -5,16 +5,15 @@ compiler cache. Imports are not timed. Both peers adapt a dense mass matrix, in 
 """
 
 import argparse
-import statistics
 import time
 from contextlib import suppress
 
 import torch
 
 from benchmarks.reference_models import MODELS, errors, load
-from benchmarks.timing import alone, empty_compiler_cache
+from benchmarks.timing import alone, empty_compiler_cache, summarise
 
-DRAWS, WARM_UP, PYRO_ITERATIONS = 4000, 1000, 1500
+DRAWS, REPEATS, WARM_UP, PYRO_ITERATIONS = 4000, 30, 1000, 1500
 
 
 def ours(name):
@@ -27,9 +26,21 @@ def ours(name):
         result = fit(MODELS[name], (), data, seed=1, progress=False)
         draws = result.sample(DRAWS, seed=1)
         middle = time.perf_counter()
-        result.sample(DRAWS)
-    worth = min(result.diagnostics.effective_sample_size, DRAWS)
-    return middle - start, worth / (time.perf_counter() - middle), max(errors(draws, reference))
+        repeats = [result.sample(DRAWS) for _ in range(REPEATS)]
+    each = (time.perf_counter() - middle) / REPEATS
+    return middle - start, worth_of(repeats) / each, max(errors(draws, reference))
+
+
+def worth_of(repeats):
+    """The independent draws that one call is worth, from how its means vary between calls.
+
+    One coordinate's estimate is rough, so the worst site's coordinates are pooled.
+    """
+    shares = []
+    for name in repeats[0]:
+        values = torch.stack([draws[name] for draws in repeats]).double()
+        shares.append((values.mean(1).var(0) / values.flatten(0, 1).var(0)).mean().item())
+    return min(1 / max(shares), DRAWS)
 
 
 def numpyro_nuts(name):
@@ -106,8 +117,7 @@ def main():
         ratios.append((slow / seconds, their_seconds / seconds, rate / their_rate))
     titles = ("as fast as Pyro", "as fast as NumPyro", "NumPyro's effective draws a second")
     for title, column in zip(titles, zip(*ratios, strict=True), strict=True):
-        mean = statistics.geometric_mean(column)
-        print(f"{mean:.2f} ({min(column):.2f} to {max(column):.2f}) times {title}")
+        summarise(column, title)
 
 
 if __name__ == "__main__":

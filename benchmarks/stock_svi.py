@@ -1,36 +1,51 @@
-"""The ELBO gap on non-centred eight schools after 500 stock SVI steps with one particle.
+"""Stock ``SVI`` with one particle: the default ``AutoSNF`` beside Pyro's ``AutoIAFNormal``.
 
-Run with ``python -m benchmarks.stock_svi``.
+Run with ``python -m benchmarks.stock_svi``. The guides take turns, 500 steps in all.
 """
 
-import time
+import statistics
+from functools import partial
 
 import pyro
+import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoIAFNormal
 from pyro.optim import Adam
 
 from benchmarks.compiled_step import ARGS
-from benchmarks.reference_models import eight_schools_noncentered as model
+from benchmarks.evidence_models import PYRO, TARGETS
+from benchmarks.reference_models import eight_schools_noncentered
+from benchmarks.timing import seconds, summarise
 from pyro_snf import AutoSNF
 
-LOG_EVIDENCE = -31.3113
-STEPS = 500
+ROUNDS, STEPS = 10, 50
+
+
+def race(model, log_evidence):
+    """For each guide: the seconds of its first step, of a later one, and its ELBO gap."""
+    pyro.clear_param_store()
+    pyro.set_rng_seed(1)
+    guides = [AutoSNF(model), AutoIAFNormal(model)]
+    steps = [SVI(model, guide, Adam({"lr": 0.01}), Trace_ELBO()).step for guide in guides]
+    first = [seconds(step, 1) for step in steps]
+    rounds = zip(*([seconds(step, STEPS) for step in steps] for _ in range(ROUNDS)), strict=True)
+    later = list(map(statistics.median, rounds))
+    gaps = [log_evidence + Trace_ELBO(500).loss(model, guide) for guide in guides]
+    return list(zip(first, later, gaps, strict=True))
 
 
 def main():
-    for make in (AutoSNF, AutoIAFNormal):
-        for seed in (1, 2, 3):
-            pyro.clear_param_store()
-            pyro.set_rng_seed(seed)
-            guide = make(model)
-            svi = SVI(model, guide, Adam({"lr": 0.01}), Trace_ELBO())
-            start = time.perf_counter()
-            for _ in range(STEPS):
-                svi.step(*ARGS)
-            seconds = time.perf_counter() - start
-            loss = Trace_ELBO(50_000, 1, vectorize_particles=True).loss(model, guide, *ARGS)
-            print(f"{make.__name__}, seed {seed}: gap {LOG_EVIDENCE + loss:.2f}, {seconds:.1f} s")
+    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports torch's compiler
+    models = {"eight schools": (partial(eight_schools_noncentered, *ARGS), -31.3113)}
+    models |= {name: (make(PYRO), log_evidence) for name, (make, log_evidence) in TARGETS.items()}
+    ratios = []
+    print("First step in s, later ones in ms, and the gap: AutoSNF, then AutoIAFNormal.")
+    for name, problem in models.items():
+        runs = race(*problem)
+        ratios.append(runs[0][1] / runs[1][1])
+        cells = [f"{first:6.2f}{1e3 * later:7.2f}{gap:8.2f} |" for first, later, gap in runs]
+        print(f"{name:14}", *cells, f"{ratios[-1]:5.2f}", flush=True)
+    summarise(ratios, "as long as AutoIAFNormal")
 
 
 if __name__ == "__main__":

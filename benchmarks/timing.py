@@ -42,6 +42,11 @@ def compare(rounds, warm_up):
         )
 
 
+def summarise(ratios, title):
+    mean = statistics.geometric_mean(ratios)
+    print(f"{mean:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times {title}")
+
+
 def alone(fn, *args):
     """``fn(*args)`` in a fresh process that has all the cores, and its peak memory in GB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

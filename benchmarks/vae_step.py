@@ -72,9 +72,7 @@ def main():
             f"SVI, {'Trace_ELBO' if particles == 1 else 'RenyiELBO'}": pyro_step(particles, x),
             "hand-written torch": torch_step(particles, x),
             "SVI, TraceIWAE": our_step(SVI, TraceIWAE(particles), x),
-            "CompiledSVI, TraceIWAE, as a graph": our_step(
-                CompiledSVI, TraceIWAE(particles), x, expected_steps=0
-            ),
+            "CompiledSVI, TraceIWAE, as a graph": our_step(CompiledSVI, TraceIWAE(particles), x),
             "CompiledSVI, TraceIWAE": our_step(
                 CompiledSVI, TraceIWAE(particles), x, expected_steps=100_000
             ),

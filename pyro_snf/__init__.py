@@ -36,7 +36,7 @@ from pyro_snf.objectives.log_variance import log_variance
 from pyro_snf.objectives.pair import as_model_guide
 from pyro_snf.objectives.score_matching import score_matching
 from pyro_snf.objectives.snr import gradient_snr
-from pyro_snf.plots import plot_layers, plot_snr
+from pyro_snf.plots import plot_layers, plot_losses, plot_snr, plot_weights
 from pyro_snf.posterior.diagnostics import Diagnostics
 from pyro_snf.posterior.loading import load
 from pyro_snf.posterior.result import Result
@@ -120,7 +120,9 @@ __all__ = [
     "load",
     "log_variance",
     "plot_layers",
+    "plot_losses",
     "plot_snr",
+    "plot_weights",
     "residual_flow",
     "reverse_kl",
     "score_matching",

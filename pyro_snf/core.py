@@ -92,6 +92,11 @@ class Layer(nn.Module):
             Move(partial(self.pull, context=context), self.random_pull),
         )
 
+    def describe(self) -> str:
+        """The layer in one line."""
+        parts = [part.describe() for part in self.children() if isinstance(part, Layer)]
+        return f"{type(self).__name__}({', '.join(filter(None, [self.extra_repr(), *parts]))})"
+
 
 class Chain(Layer):
     """Layers one after another, itself a layer."""
@@ -148,6 +153,10 @@ class Chain(Layer):
         for layer in self:
             yield from layer.stages(context)
 
+    def rows(self) -> list[tuple[str, str]]:
+        """Each layer's place and description, for a table."""
+        return [(f"layer {index}", layer.describe()) for index, layer in enumerate(self)]
+
 
 class Reversed(Layer):
     """A layer with its two kernels swapped."""
@@ -169,6 +178,10 @@ class Reversed(Layer):
     def stages(self, context: Context) -> Iterator[Stage]:
         for push, pull in reversed(list(self.layer.stages(context))):
             yield Stage(pull, push)
+
+
+def count_parameters(module: nn.Module) -> str:
+    return f"{sum(param.numel() for param in module.parameters()):,} parameters"
 
 
 def check_dim(layer: nn.Module, x: Tensor, dim: int) -> Tensor:

@@ -93,7 +93,7 @@ def _shuffled(tables: Batch, size: int) -> Iterator[Batch]:
         yield from itertools.repeat(tables)
     while True:
         # Batches of one shape share one compiled step. The rows left over differ in each pass.
-        for index in torch.randperm(count)[: count - count % size].split(size):
+        for index in torch.randperm(count, device="cpu")[: count - count % size].split(size):
             yield (
                 None if rows is None else rows[index],
                 None if condition is None else condition[index],

@@ -9,11 +9,12 @@ from pyro.ops.provenance import extract_provenance
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_snf import store
+from pyro_snf import sites, store
 from pyro_snf.annealing import Bridge, LogDensity
 from pyro_snf.conditioning import given
-from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine
+from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine, count_parameters
 from pyro_snf.data import as_conditions, as_input, as_rows
+from pyro_snf.display import Displayed, Table
 from pyro_snf.distributions.path import PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import draw, over_vectors
 from pyro_snf.evaluation import evaluating, log_mean_weights
@@ -34,6 +35,10 @@ class Path(NamedTuple):
     states: tuple[Tensor, ...]
     #: The log-probability of all accept/reject decisions; the number 0 if there were none.
     log_choice: Tensor | float
+
+    def __repr__(self) -> str:
+        shapes = f"value of shape {tuple(self.value.shape)}, {len(self.states)} states"
+        return f"Path({shapes}, mean log_density {self.log_density.mean():.4g})"
 
 
 class Chains(NamedTuple):
@@ -85,7 +90,7 @@ class Chains(NamedTuple):
         return log_density, log_choice
 
 
-class SNF(nn.Module):
+class SNF(Displayed, nn.Module):
     """The pair of Markov chains that ``layers`` make from ``base``.
 
     :param base: a distribution over vectors, or a function that makes one from the condition. A
@@ -210,6 +215,11 @@ class SNF(nn.Module):
         """The parts that training changes: all but the target."""
         return nn.ModuleDict({k: part for k, part in self.named_children() if k != "target"})
 
+    def _tables(self) -> list[Table]:
+        rows = [("base", _name_of(self.base)), *self.layers.rows()]
+        rows += [] if self.target is None else [("target", _name_of(self.target))]
+        return [Table(f"SNF of {count_parameters(self.learnt())}, from latent to data", rows)]
+
     def __getstate__(self) -> dict[str, Any]:
         store.make_picklable(self)
         return super().__getstate__()
@@ -218,6 +228,12 @@ class SNF(nn.Module):
         # A distribution is no module, so .to() and .double() would leave the base behind.
         self.base = _converted(self.base, fn)
         return super()._apply(fn, recurse)
+
+
+def _name_of(part: Any) -> str:
+    if isinstance(part, Distribution):
+        return f"{type(sites.core(part)).__name__} in {part.event_shape[0]} dimensions"
+    return getattr(part, "__name__", type(part).__name__)
 
 
 def _converted(value: Any, fn: Callable[[Tensor], Tensor]) -> Any:

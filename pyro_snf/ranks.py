@@ -13,7 +13,7 @@ def common_seed() -> int:
             "distributed=True needs a process group: start the script with torchrun, and call "
             "torch.distributed.init_process_group() first."
         )
-    seed = [int(torch.randint(1 << 31, ()))]
+    seed = [int(torch.randint(1 << 31, (), device="cpu"))]
     distributed.broadcast_object_list(seed, 0)
     return seed[0]
 

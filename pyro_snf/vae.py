@@ -211,7 +211,7 @@ class VAE(Paired):
         # Before the encoder sees them, or its overflow would be blamed.
         if self._example is None:
             with _disable_current_modes(), evaluating(self), seeded(0):
-                z = torch.zeros(1, self.latent_dim).to(x)
+                z = x.new_zeros(1, self.latent_dim)
                 self._example = self._decoded(z, None if condition is None else condition[:1])
         if not sites.support_may_move(self._example) or self._example.event_shape != x.shape[1:]:
             check_value(self._example, x, "The VAE's decoder")

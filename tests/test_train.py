@@ -122,7 +122,7 @@ def test_a_recipe_learns_a_curved_density_in_any_units(recipe):
     z = torch.randn(6000, 2)
     data = torch.stack([1e3 * z[:, 0] + 1e4, 1e-3 * (z[:, 0] ** 2 / 2 + z[:, 1] / 2)], -1)
     flow = recipe(2, blocks=2 if recipe is snf.coupling_flow else 3, hidden=(16, 16))
-    train(flow, data[:4000], steps=200, lr=0.015)
+    train(flow, data[:4000], steps=400 if recipe is snf.glow_flow else 200, lr=0.015)
     entropy = -(standard_normal(2).log_prob(z[4000:]).mean() + math.log(2))
     # The best Gaussian is 0.55 above the entropy.
     assert -0.01 < snf.forward_kl(flow.eval(), data[4000:]) - entropy < 0.15

@@ -11,7 +11,6 @@ tensor. Any other factor is only ever moved past a sum, which keeps each magnitu
 import math
 import operator
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -19,6 +18,7 @@ from torch import Tensor, fx
 
 from pyro_snf.compile.layout import RESHAPES, keep_layouts
 from pyro_snf.compile.record import Recording
+from pyro_snf.shapes import joint_shape
 
 aten = torch.ops.aten
 
@@ -376,5 +376,4 @@ def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 def _joint_shape(values: Sequence[Any]) -> torch.Size:
-    columns = zip_longest(*(reversed(_shape(value)) for value in values), fillvalue=1)
-    return torch.Size([min(sizes) and max(sizes) for sizes in columns][::-1])
+    return joint_shape(*map(_shape, values))

@@ -89,7 +89,8 @@ class _PerRow(TorchFunctionMode):
             return None
         if func in _IN_PLACE_DRAWS and ".distributions." in calling_module():
             # Distributions draw into an empty tensor and use the one returned.
-            args = (self.row.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:])
+            empty = self.row.new_empty(args[0].shape, dtype=args[0].dtype, device=args[0].device)
+            args = (empty, *args[1:])
         result = func(*args, **kwargs)
         if (
             self.buffers
@@ -97,7 +98,7 @@ class _PerRow(TorchFunctionMode):
             and result.is_floating_point()
             and not calling_module().startswith(("torch.", "pyro.infer.", "pyro_snf."))
         ):
-            return result + self.row.new_zeros((), dtype=result.dtype)
+            return result + self.row.new_zeros((), dtype=result.dtype, device=result.device)
         return result
 
 

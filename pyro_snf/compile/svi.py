@@ -148,7 +148,7 @@ class CompiledSVI(SVI):
         def particle(_: Tensor) -> Tensor:
             return single.differentiable_loss(self.model, self.guide, *args, **kwargs)
 
-        rows = torch.zeros(self._objective.num_particles)
+        rows = torch.zeros(self._objective.num_particles, device="cpu")
         with _LossesAsTensors():
             loss = vectorize(particle, rows, random=True, buffers=True).mean()
         if loss.requires_grad:

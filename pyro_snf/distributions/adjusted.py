@@ -9,6 +9,7 @@ from pyro_snf.annealing import Beta, Bridge, LogDensity, Point
 from pyro_snf.core import Step
 from pyro_snf.distributions.dynamics import accept, half_square, leapfrog
 from pyro_snf.distributions.kernel import SCALAR, Kernel
+from pyro_snf.shapes import joint_shape
 
 
 class AdjustedKernel(Kernel):
@@ -45,7 +46,7 @@ class AdjustedKernel(Kernel):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         log_prob = self._at(value, score=False).log_prob(self.beta)
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob.expand(joint_shape(log_prob.shape, self.batch_shape))
 
     def score_parts(self, value: Tensor) -> ScoreParts:
         if self._drawn is None or detach_provenance(value) is not self._drawn.value:

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pyro_snf.distributions.kernel import SCALAR
 from pyro_snf.distributions.scoring import draw, score_term
 from pyro_snf.seeding import seeded
+from pyro_snf.shapes import joint_shape
 
 
 class Weight(NamedTuple):
@@ -126,7 +127,7 @@ class PathDistribution(TorchDistribution):
         """Score a value by the reverse chain."""
         if self.score is None:
             raise ValueError("This step of a reverse chain can only score the value that it drew.")
-        shape = torch.broadcast_shapes(value.shape[:-1], self.shape()[:-1])
+        shape = joint_shape(value.shape[:-1], self.shape()[:-1])
         return self._summed(*self.score(value.expand(*shape, -1)))
 
     def _scored(self, value: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from pyro_snf import store
 from pyro_snf.annealing import LOG_ZERO, Bridge, Point
-from pyro_snf.core import Chain, Context, Layer
+from pyro_snf.core import Chain, Context, Layer, count_parameters
+from pyro_snf.display import Displayed, Table
 from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.distributions.point_mass import PathSite, PointMass
 from pyro_snf.guides import survey
@@ -24,6 +25,7 @@ from pyro_snf.guides.recipes import RECIPES, default_layers
 from pyro_snf.guides.subsampling import plate_like
 from pyro_snf.layers.warped import Warped
 from pyro_snf.seeding import seeded
+from pyro_snf.shapes import joint_shape
 from pyro_snf.smc.clustering import merge_touching
 from pyro_snf.smc.mixture import Mixture
 from pyro_snf.smc.product import as_frames
@@ -31,7 +33,7 @@ from pyro_snf.smc.product import as_frames
 _SUMMARY_DRAWS = 4096
 
 
-class AutoSNF(nn.Module):
+class AutoSNF(Displayed, nn.Module):
     """A guide for the latent sites of ``model``. Discrete ones are summed out, then drawn.
 
     The first call anneals particles to the posterior, and fits a frame to each mode found, in
@@ -131,7 +133,7 @@ class AutoSNF(nn.Module):
                 f"{density.flat.dim}. For a new guide, call pyro.clear_param_store() first."
             )
         self.to(density.flat.device, density.flat.dtype)
-        density.flat.use(Centring(self.precision, self.anchor))
+        density.use(Centring(self.precision, self.anchor))
         self._density = density
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -145,6 +147,12 @@ class AutoSNF(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
         if self._density is not None:
             self._bind(self._density)
+
+    def _tables(self) -> list[Table]:
+        if "frames" not in self._modules:
+            return [Table("AutoSNF, to be set up by its first call", [])]
+        frames = ("frames", "{} in {} dimensions".format(*self.frames.loc.shape))
+        return [Table(f"AutoSNF of {count_parameters(self)}", [frames, *self.layers.rows()])]
 
     def __getstate__(self) -> dict[str, Any]:
         store.make_picklable(self)
@@ -187,6 +195,18 @@ class AutoSNF(nn.Module):
             log_frame = mixture(u) - log_standard_normal(z)
         return u, log_standard_normal(start) - log_ratio + log_frame, log_choice
 
+    @torch.no_grad()
+    def states(self, n: int) -> list[Tensor]:
+        """The latents' joined values along ``n`` paths: at the start, and after each layer."""
+        start, (density, mixture, component), context = self.begin((n,))
+        path = [start, *(step.value for step in self.layers.walk(start, context))]
+        return [
+            density.values(density.flat.completed(mixture.place(z, component)))[0]
+            if z.shape == start.shape
+            else z
+            for z in path
+        ]
+
     def weighted(self, n: int) -> tuple[Point, Tensor]:
         """Flat draws with the model's density and score there, and their log weights."""
         u, log_density, _ = self.propose((n,))
@@ -217,7 +237,7 @@ class AutoSNF(nn.Module):
         result = {}
         for latent, part in zip(latents, parts, strict=True):
             # The particle plates lie to the left of the site's own.
-            shape = torch.broadcast_shapes(packed.shape[:-1], latent.batch_shape)
+            shape = joint_shape(packed.shape[:-1], latent.batch_shape)
             value = part.reshape(shape + latent.event_shape).to(latent.dtype)
             log_density = shares.reshape(shape) if latent is carrier else 0.0
             with ExitStack() as stack:

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from pyro_snf.annealing import finite
 from pyro_snf.compile.batching import first_line, unvalidated, vectorize
 from pyro_snf.compile.captured import Captured, SlowPathWarning
+from pyro_snf.guides.centring import Centring
 from pyro_snf.guides.flat import FlatModel, StructureError
 from pyro_snf.seeding import generator_states
 
@@ -55,6 +57,13 @@ class Density:
         vars(self).update(state)
         self._wire()
 
+    def use(self, centring: Centring | None) -> None:
+        """Take these coordinates; or, given None, those that the model wrote."""
+        old, new = self.flat.centring, {} if centring is None else self.flat.by_site(centring)
+        if old.keys() != new.keys() or not all(map(torch.equal, *map(tree_leaves, (old, new)))):
+            self.flat.centring = {name: Centring(*map(torch.clone, x)) for name, x in new.items()}
+            self._wire()  # or its graphs would count this as a model that keeps changing
+
     def affordable(self, particles: int) -> int:
         """That many particles or, for a large model, down to an eighth as many."""
         excess = max(1, self.cost / _DEAR, self.flat.dim / _WIDE)
@@ -77,7 +86,7 @@ class Density:
         with torch.enable_grad():
             u = u if differentiable else u.detach().requires_grad_()
             (value,) = self.map(self._log_density, u)
-            return value, _pull_back([value], u, [torch.ones_like(value)], differentiable)
+            return value, _pull_back([value.sum()], u, differentiable)
 
     def _value_and_score(self, u: Tensor) -> Tensors:
         value, score = self.raw_value_and_score(u)
@@ -146,15 +155,12 @@ class _Size(TorchFunctionMode):
         return result
 
 
-def _pull_back(
-    outputs: Sequence[Tensor], u: Tensor, cotangents: Sequence[Tensor | None], keep: bool
-) -> Tensor:
-    given = zip(outputs, cotangents, strict=True)
-    pairs = [(end, weight) for end, weight in given if end.requires_grad and weight is not None]
-    if not pairs:
+def _pull_back(terms: Sequence[Tensor], u: Tensor, keep: bool) -> Tensor:
+    # Scalars, since to check the shapes of cotangents torch imports sympy, which takes 0.4 s.
+    terms = [term for term in terms if term.requires_grad]
+    if not terms:
         return torch.zeros_like(u)
-    ends, weights = zip(*pairs, strict=True)
-    return torch.autograd.grad(ends, u, weights, create_graph=keep, materialize_grads=True)[0]
+    return torch.autograd.grad(terms, u, create_graph=keep, materialize_grads=True)[0]
 
 
 class _RowWise:
@@ -208,7 +214,9 @@ class _RowWise:
     def _backward(self, u: Tensor, *cotangents: Tensor | None) -> Tensors:
         with torch.enable_grad():
             u = u.detach().requires_grad_()
-            return (finite(_pull_back(self.fn(u), u, cotangents, False)),)
+            pairs = zip(self.fn(u), cotangents, strict=True)
+            terms = [(end * weight).sum() for end, weight in pairs if weight is not None]
+            return (finite(_pull_back(terms, u, False)),)
 
 
 def _as_rows(x: Tensor, batch_dims: int) -> Tensor:

@@ -15,6 +15,7 @@ from pyro.poutine.runtime import _ENUM_ALLOCATOR
 from torch import Tensor
 
 from pyro_snf import sites
+from pyro_snf.shapes import joint_shape
 from pyro_snf.sites import Message
 
 _MAX_TABLE = 1 << 24
@@ -81,7 +82,7 @@ class Tables:
                 continue
             others = tuple(dict.fromkeys(n for f in touching for n in f.names if n != name))
             tables = [factor.aligned((*others, name)) for factor in touching]
-            if torch.broadcast_shapes(*(table.shape for table in tables)).numel() > _MAX_TABLE:
+            if joint_shape(*(table.shape for table in tables)).numel() > _MAX_TABLE:
                 raise NotImplementedError(f"{name!r} is tied to too many other discrete sites.")
             joint = _Factor(reduce(torch.add, tables), (*others, name), self._plates(name))
             steps.append(joint)

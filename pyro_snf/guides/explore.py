@@ -46,17 +46,20 @@ def explore(density: Density, tick: Callable[[], object]) -> Findings:
         density.affordable(particles),
         min(particles, 128 if flat.dim > MAX_DENSE_DIM else max(128, 4 * flat.dim)),
     )
-    found = _search(density, particles, tick)
-    if (found.mixture.size > 2 or isinstance(found.mixture, Product)) and density.batched:
+    found = _search(density, particles, tick, scouting=density.batched)
+    if found is None:
         # Where there are several modes there may be more, too light for so few particles.
-        flat.centring = {}
-        found = _search(
-            density, max(2 * particles, min(4 * density.chunk, density.affordable(4096))), tick
-        )
+        density.use(None)
+        more = max(2 * particles, min(4 * density.chunk, density.affordable(4096)))
+        found = _search(density, more, tick, scouting=False)
+    assert found is not None
     return found
 
 
-def _search(density: Density, particles: int, tick: Callable[[], object]) -> Findings:
+def _search(
+    density: Density, particles: int, tick: Callable[[], object], scouting: bool
+) -> Findings | None:
+    """When scouting, gives None as soon as it is clear that there are more than two modes."""
     flat = density.flat
     start, x = _start(density, particles)
     mover = Mover(start)
@@ -71,11 +74,14 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
     for _ in range(_MAX_ROUNDS):
         if recentrings < _MAX_RECENTRINGS and (change := _recentre(density, centring, point.x)):
             centring, x = change
-            flat.use(centring)
+            density.use(centring)
             point, quiet, recentrings = bridge.at(x, 1.0, score=True), 0, recentrings + 1
         if quiet == 0:
             reference = Reference(point.x, particles / 2)
-        mover.refit(point, 1.0, counts, extrapolate=quiet == 0)
+        if mover.mixture.size == 1 or quiet % 4 == 1 or quiet == 0:  # many frames are dear to fit
+            mover.refit(point, 1.0, counts, extrapolate=quiet == 0)
+        if scouting and quiet and _has_many_modes(mover.mixture):
+            return None
         point = mover.move(bridge, 1.0, point, max_leapfrogs=16, explore=quiet > 0)
         _refuse_runaway(density, (point.x - start.loc).abs() / start.scale.clamp(min=1) / _RUNAWAY)
         tick()
@@ -87,10 +93,16 @@ def _search(density: Density, particles: int, tick: Callable[[], object]) -> Fin
     )
     survey.validate(density, point.x[:512])
     mover.refit(point, 1.0, counts, extrapolate=False)
+    if scouting and _has_many_modes(mover.mixture):
+        return None
     proposer = mover.mixture.heavy_tailed()
     x = proposer.sample(particles)
     log_evidence = log_mean_exp(density(x) - proposer(x)).fmax(log_mass[0].to(x.dtype))
     return Findings(mover.mixture, centring, finite(log_evidence))
+
+
+def _has_many_modes(mixture: Mixture) -> bool:
+    return mixture.size > 2 or isinstance(mixture, Product)
 
 
 def _stages(density: Density, particles: int) -> int:

@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pyro import poutine
 from pyro.distributions.util import sum_rightmost
@@ -22,6 +23,7 @@ from pyro_snf.distributions.dynamics import log_standard_normal
 from pyro_snf.guides.centring import Centring
 from pyro_snf.guides.enumeration import Tables, enumerating
 from pyro_snf.guides.subsampling import all_rows, explained
+from pyro_snf.shapes import joint_shape
 from pyro_snf.sites import Message
 
 
@@ -131,14 +133,12 @@ class FlatModel:
         """The site that bears a guide's joint log density."""
         return min(self.latents.values(), key=lambda x: x.batch_shape.numel() or math.inf)
 
-    def use(self, centring: Centring) -> None:
-        by_site = {
+    def by_site(self, centring: Centring) -> dict[str, Centring]:
+        return {
             name: Centring(*(part[latent.span].reshape(latent.free_shape) for part in centring))
             for name, latent in self.latents.items()
             if centring.precision[latent.span].isfinite().all()
         }
-        if by_site or self.centring:  # a new dict would have the model recorded again
-            self.centring = by_site
 
     def run(self, u: Tensor, *, latents_only: bool = False) -> "Run":
         """Discrete latents are enumerated or, if ``u`` is :meth:`completed`, drawn."""
@@ -205,10 +205,20 @@ class FlatModel:
 
     def site_of(self, column: int, free: bool = True) -> str:
         """The site that a column of the flat vector, or else of :meth:`values`, belongs to."""
-        for name, latent in self.drawn.items():
-            column -= (latent.free_shape if free else latent.shape).numel()
-            if column < 0:
-                return name
+        return self._locate(column, free)[0].name
+
+    def label(self, column: int) -> str:
+        """A column of :meth:`values` by its site and index, such as ``theta[2]``."""
+        latent, offset = self._locate(column, free=False)
+        index = ", ".join(map(str, np.unravel_index(offset, latent.shape)))
+        return f"{latent.name}[{index}]" if index else latent.name
+
+    def _locate(self, column: int, free: bool) -> tuple[Latent, int]:
+        for latent in self.drawn.values():
+            size = (latent.free_shape if free else latent.shape).numel()
+            if column < size:
+                return latent, column
+            column -= size
         raise IndexError(column)
 
 
@@ -305,7 +315,7 @@ class Run(Messenger):
 
 
 def _sum_to(x: Tensor, shape: list[int]) -> Tensor:
-    return x.expand(torch.broadcast_shapes(x.shape, shape)).sum_to_size(shape)
+    return x.expand(joint_shape(x.shape, shape)).sum_to_size(shape)
 
 
 def _changed(name: str) -> StructureError:

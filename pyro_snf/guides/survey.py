@@ -11,6 +11,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from pyro.util import check_site_shape
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from pyro_snf import sites
 from pyro_snf.compile.batching import first_line, unvalidated, vectorize
@@ -34,9 +35,10 @@ _CONSTRAINED_SCALE = 3.0
 class _PriorDraw(Messenger):
     """Draws each latent from its prior where it has one, and keeps the free coordinates."""
 
-    def __init__(self, count: int | None = None, tame: bool = False) -> None:
+    def __init__(self, device: torch.device, count: int | None = None, tame: bool = False) -> None:
         super().__init__()
-        self.count, self.tame = count, tame
+        #: Where a latent that has no sampler is put.
+        self.device, self.count, self.tame = device, count, tame
         self.free: dict[str, Tensor] = {}
         self.discrete: list[str] = []
         self.minibatches: dict[str, int | None] = {}
@@ -47,7 +49,8 @@ class _PriorDraw(Messenger):
             return
         if sites.is_enumerable(msg):
             values = _listed(msg)  # and not a draw: its prior's parameters may be wild
-            msg.update(value=values[torch.randint(len(values), msg["fn"].batch_shape)], done=True)
+            index = torch.randint(len(values), msg["fn"].batch_shape, device=values.device)
+            msg.update(value=values[index], done=True)
             self.discrete.append(msg["name"])
             return
         transform = sites.to_support(msg)
@@ -59,7 +62,7 @@ class _PriorDraw(Messenger):
             except (NotImplementedError, RuntimeError):  # no sampler, or a wild parent
                 free = None
         if free is None:
-            free = torch.randn(shape) * (_FLAT_SCALE if real else 2.0)
+            free = torch.randn(shape, device=self.device) * (_FLAT_SCALE if real else 2.0)
         # A vague prior on a scale draws numbers that overflow whatever depends on them.
         plausible = free.abs() < (0 if self.tame else 1e15 if real else 15)
         free = torch.where(plausible, free, 4 * torch.rand_like(free) - 2).requires_grad_()
@@ -146,8 +149,10 @@ def _latent(msg: Message, dtype: torch.dtype, free_shape: torch.Size, start: int
 
 
 def _first_run(call: Call) -> tuple[_PriorDraw, dict[str, Tensor]]:
+    given = [x.device for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
+    device = next((x for x in given if x.type != "cpu"), torch.get_default_device())
     for attempt in range(10):
-        draw = _PriorDraw(tame=attempt > 1)
+        draw = _PriorDraw(device, tame=attempt > 1)
         try:
             draw.minibatches = call.run(draw)
             with explained(draw.minibatches):
@@ -227,7 +232,7 @@ def wide_start(flat: FlatModel) -> Mixture:
     rows = []
     with unvalidated():
         for _ in range(_PRIOR_DRAWS):
-            draw = _PriorDraw(len(flat.latents))
+            draw = _PriorDraw(flat.device, len(flat.latents))
             try:
                 flat.call.run(draw)
             except torch.linalg.LinAlgError:
@@ -236,7 +241,7 @@ def wide_start(flat: FlatModel) -> Mixture:
                 rows.append(torch.cat([x.detach().reshape(-1) for x in draw.free.values()]))
                 real = [sites.is_unbounded(draw.messages[name]["fn"]) for name in flat.latents]
     if len(rows) < _PRIOR_DRAWS // 4:
-        loc, scale = torch.zeros(flat.dim), torch.full((flat.dim,), 2.0)
+        loc, scale = (torch.full((flat.dim,), x, device=flat.device) for x in (0.0, 2.0))
     else:
         ordered = torch.stack(rows).sort(0).values
         low, high = ordered[len(rows) // 8], ordered[-1 - len(rows) // 8]
@@ -244,9 +249,7 @@ def wide_start(flat: FlatModel) -> Mixture:
         for latent, unbounded in zip(flat.latents.values(), real, strict=True):
             if not unbounded:
                 scale[latent.span].clamp_(max=_CONSTRAINED_SCALE)
-    return Mixture(
-        *(x.to(flat.device, flat.dtype) for x in (torch.zeros(1), loc[None], scale[None]))
-    )
+    return Mixture(*(x.to(flat.dtype) for x in (loc.new_zeros(1), loc[None], scale[None])))
 
 
 def validate(density: Density, u: Tensor) -> None:

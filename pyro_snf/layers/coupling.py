@@ -44,6 +44,9 @@ class Coupling(Bijection):
     def unmap(self, y: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor]:
         return self._couple(y, condition, inverse=True)
 
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, {'affine' if self.elementwise.size == 2 else 'spline'}"
+
     def _couple(self, x: Tensor, condition: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         kept, changed = x.split([self.kept, self.dim - self.kept], -1)
         raw = self.net(joined(self, kept, condition)).unflatten(-1, (-1, self.elementwise.size))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from pyro_snf.display import Displayed, Table
 from pyro_snf.distributions.adjusted import AdjustedKernel
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.layers.mcmc import MCMCLayer
@@ -37,7 +38,7 @@ class LayerReport(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnostics:
+class Diagnostics(Displayed):
     """Whether a fit can be trusted. ``str`` of it says why, and what to try if not."""
 
     #: What failed, each as a sentence.
@@ -69,9 +70,10 @@ class Diagnostics:
 
     @property
     def ok(self) -> bool:
+        """Whether every check passed."""
         return not self.problems
 
-    def __repr__(self) -> str:
+    def _tables(self) -> list[Table]:
         route = "tempering" if self.tempered else "weights"
         rows = {
             "log evidence": f"{self.log_evidence:.3f} +/- {self.log_evidence_error:.3f}",
@@ -84,9 +86,8 @@ class Diagnostics:
             f"correlation left {self.memory:.2f}",
             "populations": f"{POPULATIONS}, R-hat {self.r_hat:.3f}",
         }
-        lines = ["Verdict: ok" if self.ok else "Verdict: do not trust this fit"]
-        lines += [f"  {name:<13} {text}" for name, text in rows.items()]
-        return "\n".join(lines + [f"  - {problem}" for problem in self.problems])
+        title = "Verdict: ok" if self.ok else "Verdict: do not trust this fit"
+        return [Table(title, list(rows.items()), notes=self.problems)]
 
 
 def diagnose(

@@ -13,6 +13,7 @@ from pyro_snf import sites
 from pyro_snf.compile.batching import unvalidated
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call
+from pyro_snf.shapes import joint_shape
 from pyro_snf.sites import Message
 
 
@@ -134,7 +135,7 @@ def _value(msg: Message) -> Tensor:
 
 
 def _full_shape(msg: Message) -> torch.Size:
-    return torch.broadcast_shapes(msg["fn"].shape(), _value(msg).shape)
+    return joint_shape(msg["fn"].shape(), _value(msg).shape)
 
 
 def _can_replicate(msg: Message) -> bool:

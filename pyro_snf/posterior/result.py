@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_snf.display import Displayed, Table
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.guides.density import Density
 from pyro_snf.guides.flat import Call
 from pyro_snf.posterior import export, saving
 from pyro_snf.posterior.correction import POPULATIONS, Corrector
 from pyro_snf.posterior.diagnostics import Diagnostics
+from pyro_snf.posterior.summary import summary
 from pyro_snf.seeding import seeded
 
 
-class Result:
+class Result(Displayed):
     """A fitted posterior.
 
     :ivar guide: the trained :class:`AutoSNF`. Its own draws are not corrected.
@@ -42,6 +44,7 @@ class Result:
 
     @property
     def log_evidence(self) -> float:
+        """The log of the marginal likelihood."""
         return self.diagnostics.log_evidence
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
@@ -102,7 +105,7 @@ class Result:
         full = len(self._draws)
         size = full // POPULATIONS if n <= full // POPULATIONS else full
         u = torch.cat([self._corrector.draw(size).point.x for _ in range(math.ceil(n / size))])
-        return self.guide.density.flat.completed(u[torch.randperm(len(u))[:n]])
+        return self.guide.density.flat.completed(u[torch.randperm(len(u), device=u.device)[:n]])
 
     def to_arviz(self, *, seed: int | None = None) -> Any:
         """The draws behind the verdict for ArviZ, with the independent populations as chains."""
@@ -125,8 +128,12 @@ class Result:
                 "Data passed in model_args stay with the result."
             )
 
-    def __repr__(self) -> str:
-        return f"Posterior of {', '.join(self.guide.density.flat.drawn)}\n{self.diagnostics}"
+    def _tables(self) -> list[Table]:
+        if self.has_density(self._fingerprint):
+            first = summary(self.guide.density, self._draws)
+        else:
+            first = Table("Posterior of a model that has changed since the fit", [])
+        return [first, *self.diagnostics._tables()]
 
 
 @torch.no_grad()

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from pyro_snf.distributions.dynamics import half_square, log_standard_normal
 
+#: Nats below the largest term, beyond which a term is lost in rounding.
+_NEGLIGIBLE = 60.0
+
 
 class Mixture(NamedTuple):
     """K components in D dimensions. Component k maps z to ``loc[k] + scale[k] z``."""
@@ -30,7 +33,7 @@ class Mixture(NamedTuple):
 
     def choose(self, shape: tuple[int, ...]) -> Tensor | None:
         """Draw components by weight; None stands for the only one."""
-        return pick(self.log_weights.expand(*shape, -1))
+        return pick(self.log_weights, shape)
 
     def colour(self, z: Tensor, component: Tensor | None, transpose: bool = False) -> Tensor:
         """Multiply each row by its component's scale."""
@@ -59,7 +62,7 @@ class Mixture(NamedTuple):
         return self.log_weights - self.log_dets() + log_standard_normal(self.whiten(x))
 
     def in_own_frame(self, x: Tensor) -> Tensor:
-        return of_component(self.whiten(x), self.log_joint(x).argmax(-1))
+        return of_component(self.whiten(x), self.log_joint(x).max(-1).indices)
 
     def heavy_tailed(self) -> "HeavyTailed":
         return HeavyTailed(self)
@@ -72,7 +75,7 @@ class Mixture(NamedTuple):
         return _mix(self, log_standard_normal(z), -z)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.log_joint(x).logsumexp(-1)
+        return log_sum(self.log_joint(x), -1)
 
 
 class HeavyTailed(NamedTuple):
@@ -94,15 +97,21 @@ class HeavyTailed(NamedTuple):
 
     def value_and_score(self, x: Tensor) -> tuple[Tensor, Tensor]:
         z = self.mixture.whiten(x)
-        degrees, dim = self.degrees, x.shape[-1]
+        values, factors = self._in_frames(z)
+        return _mix(self.mixture, values, factors * z)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        mixture = self.mixture
+        values = self._in_frames(mixture.whiten(x))[0]
+        return log_sum(mixture.log_weights - mixture.log_dets() + values, -1)
+
+    def _in_frames(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density of whitened vectors, and the factor that turns them into scores."""
+        degrees, dim = self.degrees, z.shape[-1]
         power, stretch = (degrees + dim) / 2, 1 + 2 * half_square(z) / degrees
         constant = math.lgamma(power) - math.lgamma(degrees / 2)
         constant -= dim / 2 * math.log(degrees * math.pi)
-        scores = -2 * power / degrees * z / stretch.unsqueeze(-1)
-        return _mix(self.mixture, constant - power * stretch.log(), scores)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.value_and_score(x)[0]
+        return constant - power * stretch.log(), -2 * power / degrees / stretch.unsqueeze(-1)
 
 
 def _mix(mixture: Mixture, values: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,15 +123,30 @@ def _mix(mixture: Mixture, values: Tensor, scores: Tensor) -> tuple[Tensor, Tens
         score = torch.linalg.solve_triangular(mixture.scale.mT, columns, upper=True).sum(0).T
     else:
         score = (scores / mixture.scale).sum(-2)
-    return log_joint.logsumexp(-1), score.nan_to_num(0.0, 0.0, 0.0)
+    return log_sum(log_joint, -1), score.nan_to_num(0.0, 0.0, 0.0)
 
 
-def pick(logits: Tensor) -> Tensor | None:
-    """One index for each row of ``logits``; None if there is nothing to choose."""
-    if logits.shape[-1] == 1:
+def pick(log_shares: Tensor, shape: tuple[int, ...] = ()) -> Tensor | None:
+    """That shape of indices for each row of ``log_shares``; None if there is nothing to choose."""
+    if log_shares.shape[-1] == 1:
         return None
-    uniform = torch.rand((*logits.shape[:-1], 1), dtype=logits.dtype, device=logits.device)
-    return (uniform > logits.softmax(-1).cumsum(-1)[..., :-1]).sum(-1)
+    edges = normalised(log_shares)[..., :-1].exp().cumsum(-1)
+    uniform = torch.rand((*shape, *edges.shape[:-1], 1), dtype=edges.dtype, device=edges.device)
+    return (uniform > edges).sum(-1)
+
+
+def normalised(logits: Tensor) -> Tensor:
+    """As ``log_softmax``, which is far slower over a short axis."""
+    return logits - log_sum(logits, -1).unsqueeze(-1)
+
+
+def log_sum(logs: Tensor, dim: int) -> Tensor:
+    """As ``logsumexp``. Far frames make that slow, as ``exp`` is where it underflows."""
+    if logs.shape[dim] == 1:
+        return logs.squeeze(dim)
+    top = logs.detach().amax(dim, keepdim=True)
+    terms = (logs - top.nan_to_num()).clamp(min=-_NEGLIGIBLE).exp()
+    return top.squeeze(dim) + terms.sum(dim).log()
 
 
 def of_component(values: Tensor, component: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_snf.annealing import Bridge, Point
 from pyro_snf.distributions.dynamics import accept, half_square, leapfrog
 from pyro_snf.smc.clustering import fit_mixture
-from pyro_snf.smc.mixture import Mixture, pick
+from pyro_snf.smc.mixture import Mixture, normalised, pick
 
 #: A move that loses more log weight than this has diverged.
 DIVERGENT = 1000.0
@@ -56,7 +56,7 @@ class Mover:
 
     def _hmc(self, bridge: Bridge, beta: float, point: Point, max_leapfrogs: int) -> Point:
         mixture = self.mixture
-        shares = mixture.log_joint(point.x).log_softmax(-1)
+        shares = normalised(mixture.log_joint(point.x))
         component = pick(shares)
         metric = (
             partial(mixture.colour, component=component),
@@ -70,7 +70,7 @@ class Mover:
         proposal, after = leapfrog(bridge, beta, point, before, sizes, steps, metric=metric)
         log_correction = half_square(before) - half_square(after)
         if component is not None:  # the way back must choose the same frame
-            change = mixture.log_joint(proposal.x).log_softmax(-1) - shares
+            change = normalised(mixture.log_joint(proposal.x)) - shares
             log_correction = log_correction + change.gather(-1, component[..., None]).reshape(
                 len(change), -1
             ).sum(-1)

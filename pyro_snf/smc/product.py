@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from pyro_snf.smc.mixture import HeavyTailed, Mixture, pick
+from pyro_snf.smc.mixture import HeavyTailed, Mixture, log_sum, pick
 
 
 class Product(Mixture):
@@ -15,7 +14,7 @@ class Product(Mixture):
     """
 
     def choose(self, shape: tuple[int, ...]) -> Tensor | None:
-        return pick(self.log_weights.T.expand(*shape, -1, -1))
+        return pick(self.log_weights.T, shape)
 
     def colour(self, z: Tensor, component: Tensor | None, transpose: bool = False) -> Tensor:
         return z * _each(self.scale, component)
@@ -25,11 +24,11 @@ class Product(Mixture):
 
     def log_joint(self, x: Tensor) -> Tensor:
         """Of the shape (..., D, K)."""
-        log_normal = -(self.whiten(x).square() + math.log(2 * math.pi)) / 2
-        return (self.log_weights - self.scale.log() + log_normal).mT
+        z, peaks = self.whiten(x), self.log_weights - self.scale.log() - math.log(2 * math.pi) / 2
+        return peaks.addcmul(z, z, value=-0.5).mT
 
     def in_own_frame(self, x: Tensor) -> Tensor:
-        component = self.log_joint(x).argmax(-1)
+        component = self.log_joint(x).max(-1).indices
         return (x - _each(self.loc, component)) / _each(self.scale, component)
 
     def value_and_score(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,21 +38,28 @@ class Product(Mixture):
         return _HeavyProduct(self)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.log_joint(x).logsumexp(-1).sum(-1)
+        return log_sum(self.log_joint(x), -1).sum(-1)
 
 
 class _HeavyProduct(HeavyTailed):
     def sample(self, n: int) -> Tensor:
-        loc = self.mixture.loc
-        noise = torch.distributions.StudentT(loc.new_full(loc.shape[1:], self.degrees))
-        return self.mixture.place(noise.sample((n,)), self.mixture.choose((n,)))
+        # Bailey's polar method, which is several times as fast as drawing a Gamma.
+        radius, angle = self.mixture.loc.new_empty(2, n, self.mixture.loc.shape[1]).uniform_()
+        squares = self.degrees * ((-radius).log1p() * (-2 / self.degrees)).expm1()
+        z = squares.sqrt() * (2 * math.pi * angle).cos()
+        return self.mixture.place(z, self.mixture.choose((n,)))
 
     def value_and_score(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        (log_weights, _, scale), degrees = self.mixture, self.degrees
         z = self.mixture.whiten(x)
-        log_t = torch.distributions.StudentT(z.new_tensor(degrees), validate_args=False).log_prob(z)
-        scores = -(degrees + 1) * z / (degrees + z.square()) / scale
-        return _mix(log_weights - scale.log() + log_t, scores)
+        log_joint, factors = self._log_joint(z)
+        return _mix(log_joint, factors * z / self.mixture.scale)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return log_sum(self._log_joint(self.mixture.whiten(x))[0], -2).sum(-1)
+
+    def _log_joint(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        values, factors = self._in_frames(z.unsqueeze(-1))
+        return self.mixture.log_weights - self.mixture.scale.log() + values, factors.squeeze(-1)
 
 
 def as_frames(log_weights: Tensor, loc: Tensor, scale: Tensor) -> Mixture:
@@ -62,9 +68,9 @@ def as_frames(log_weights: Tensor, loc: Tensor, scale: Tensor) -> Mixture:
 
 def _each(table: Tensor, component: Tensor | None) -> Tensor:
     assert component is not None
-    return table[component, torch.arange(table.shape[1], device=table.device)]
+    return table.gather(0, component.reshape(-1, table.shape[1])).reshape(component.shape)
 
 
 def _mix(log_joint: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     score = (log_joint.softmax(-2) * scores).sum(-2)
-    return log_joint.logsumexp(-2).sum(-1), score.nan_to_num(0.0, 0.0, 0.0)
+    return log_sum(log_joint, -2).sum(-1), score.nan_to_num(0.0, 0.0, 0.0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_snf.objectives.iwae.terms import Plate, Term
+from pyro_snf.shapes import joint_shape
 
 Plates = frozenset[Plate]
 
@@ -90,7 +91,7 @@ class Block:
         for dim, plate in zip(dims, self._axes, strict=True):
             shape[dim] = plate.size
         if dims:
-            part = part.expand(torch.broadcast_shapes(part.shape, shape))
+            part = part.expand(joint_shape(part.shape, shape))
             part = part.movedim(dims, list(range(len(dims))))
         return part.reshape(self._width, -1)
 

@@ -234,7 +234,7 @@ class _Step:
         count, failure = self.loss.num_particles, None
 
         def at_once(fn: Callable[[Any], Any], values: Any) -> Any:
-            rows = torch.zeros(count)
+            rows = torch.zeros(count, device="cpu")
             return vectorize(lambda _, each: fn(each), rows, values, random=True, buffers=True)
 
         if count > 1 and self.loss.vectorize_particles and self.lessons.batches:
