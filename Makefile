@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 BENCHMARKS ?= nuts sizes tempered_smc dais_step compiled_step stock_svi flow_step vae_step \
 	scaling imports reference known_answers modes calibration large tight_guides double_well inverse_problem snr mnist diffusion
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint tutorials docs wheel bench
 
 demo: $(READY)
 	$(BIN)/python tutorials/demo.py
@@ -17,6 +17,17 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+tutorials: $(READY)
+	$(BIN)/jupyter execute --timeout 180 $(if $(SAVE),--inplace) tutorials/*.ipynb
+
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+wheel: $(READY)
+	rm -rf build/dist
+	$(BIN)/python -m build --outdir build/dist
+	$(BIN)/python .ci/installed.py build/dist/*.whl
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -77,6 +77,8 @@ def race_draws(metropolis, n):
     flows = {"normflows": normflows_flow(metropolis), "sample": published("affine", metropolis)}
     steps = {name: partial(torch.no_grad()(flow.sample), n) for name, flow in flows.items()}
     count = max(1, 3000 // n)
+    for step in steps.values():
+        seconds(step, count)
     compare([{k: seconds(step, count) for k, step in steps.items()} for _ in range(ROUNDS)], {})
 
 

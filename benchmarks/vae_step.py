@@ -15,8 +15,8 @@ from benchmarks.mnist import LATENTS, PIXELS, Decoder, Encoder, burda
 from benchmarks.timing import compare, empty_compiler_cache, seconds
 from pyro_snf import CompiledSVI, TraceIWAE
 
-BATCH, WARM_UP, ROUNDS, STEPS = 20, 30, 9, 200
-ADAM = {"lr": 1e-4}
+BATCH, WARM_UP, ROUNDS, STEPS = 20, 30, 7, 100
+ADAM = {"lr": 1e-4, "fused": True}
 
 
 def pyro_step(particles, x):
@@ -34,13 +34,13 @@ def pyro_step(particles, x):
             pyro.sample("z", encoder(x))
 
     loss = Trace_ELBO() if particles == 1 else RenyiELBO(0, particles, 1, vectorize_particles=True)
-    svi = SVI(model, guide, pyro.optim.Adam({**ADAM, "fused": True}), loss)
+    svi = SVI(model, guide, pyro.optim.Adam(ADAM), loss)
     return lambda: svi.step(x)
 
 
 def torch_step(particles, x):
     decoder, encoder = Decoder().net, Encoder().net
-    optimizer = torch.optim.Adam([*decoder.parameters(), *encoder.parameters()], **ADAM, fused=True)
+    optimizer = torch.optim.Adam([*decoder.parameters(), *encoder.parameters()], **ADAM)
 
     def step():
         loc, log_scale = encoder(x).chunk(2, -1)

@@ -119,7 +119,9 @@ class Chain(Layer):
     def __iter__(self) -> Iterator[Layer]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int) -> Layer:
+    def __getitem__(self, index: int | slice) -> Layer:
+        if isinstance(index, slice):
+            return Chain(list(self)[index])
         return getattr(self, str(range(len(self))[index]))
 
     def push(self, x: Tensor, context: Context = NO_CONTEXT) -> Step:

@@ -13,6 +13,7 @@ from pyro_snf.compile.captured import Captured
 
 #: Numbers in one batch of vectors: enough to keep the processor busy, and few enough to fit.
 _CHUNK = 1 << 20
+_DRAWS = 1 << 15
 #: Rows are taken few enough at a time for this many particles each.
 _PARTICLES = 64
 
@@ -21,16 +22,22 @@ _PARTICLES = 64
 def evaluating(module: nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     try:
-        module.eval()
+        if any(modes.values()):
+            module.eval()
         with torch.no_grad():
             yield
     finally:
         for part, training in modes.items():
-            part.training = training
+            vars(part)["training"] = training  # a module's own setattr is ten times as slow
 
 
 def _capacity(dim: int) -> int:
     return max(1, _CHUNK // max(dim, 256))
+
+
+def batch_sizes(n: int) -> list[int]:
+    """``n`` draws in batches that bound their memory, and still occupy every core."""
+    return [min(_DRAWS, n - done) for done in range(0, n, _DRAWS)]
 
 
 def chunks(

@@ -1,23 +1,27 @@
 """A stochastic normalizing flow: a base distribution and a chain of layers."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from pyro.ops.provenance import extract_provenance
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_snf import sites, store
 from pyro_snf.annealing import Bridge, LogDensity
+from pyro_snf.compile.captured import Captured
+from pyro_snf.compile.record import active_recorder
 from pyro_snf.conditioning import given
 from pyro_snf.core import Chain, Context, Layer, Ledger, Step, combine, count_parameters
 from pyro_snf.data import as_conditions, as_input, as_rows
 from pyro_snf.display import Displayed, Table
 from pyro_snf.distributions.path import PathDistribution, drawn_dim
 from pyro_snf.distributions.scoring import draw, over_vectors
-from pyro_snf.evaluation import evaluating, log_mean_weights
+from pyro_snf.evaluation import batch_sizes, evaluating, log_mean_weights
 from pyro_snf.layers.diffusion import Diffusion, checked_steps
 
 Target = Callable[..., Tensor]
@@ -140,8 +144,22 @@ class SNF(Displayed, nn.Module):
         :param steps: the number of steps for the flow's diffusions, in place of their own.
         :param ode: let them follow the probability-flow ODE, which needs fewer steps.
         """
-        with evaluating(self):
-            return self._solved(condition, steps, ode).push(torch.Size([n])).value
+        if operator.index(n) < 1:
+            raise ValueError(f"sample needs n >= 1, not {n}.")
+        condition = self._solved(condition, steps, ode).condition
+        by_row = isinstance(condition, Tensor) and condition.dim() > 1 and len(condition) > 1
+        # Handlers, vmap and an outer recording must all see the draws themselves.
+        seen = am_i_wrapped() or active_recorder() or torch._C._are_functorch_transforms_active()
+        with torch.inference_mode(False), evaluating(self):
+            if seen or by_row:
+                return self._ends(n, condition, steps, ode)[0]
+            if "_sampler" not in vars(self):
+                self._sampler = Captured(self._ends, None, [self], patience=8)
+            parts = [self._sampler(size, condition, steps, ode)[0] for size in batch_sizes(n)]
+            return torch.cat(parts)
+
+    def _ends(self, n: int, condition: Tensor | None, steps: int | None, ode: bool) -> list[Tensor]:
+        return [self._solved(condition, steps, ode).push(torch.Size([n])).value]
 
     def log_likelihood(
         self,
@@ -222,7 +240,7 @@ class SNF(Displayed, nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         store.make_picklable(self)
-        return super().__getstate__()
+        return {key: x for key, x in super().__getstate__().items() if key != "_sampler"}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A distribution is no module, so .to() and .double() would leave the base behind.

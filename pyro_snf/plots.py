@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pyro_snf.core import Layer, Reversed
 from pyro_snf.flow import SNF
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.posterior.result import Result
@@ -111,7 +112,7 @@ def plot_layers(
         states = source.states(n)
     else:
         raise ValueError("A guide has its data already: pass no data and no condition.")
-    names = [f"{index}: {type(layer).__name__}" for index, layer in enumerate(source.layers)]
+    names = [f"{index}: {_kind(layer)}" for index, layer in enumerate(source.layers)]
     titles = ["base", *names] if data is None else ["data", *reversed(names)]
     states = [state.reshape(-1, state.shape[-1]).cpu() for state in states]
     if not 0 <= min(coordinates) < max(state.shape[1] for state in states):
@@ -159,7 +160,7 @@ def plot_snr(
         means = [ratios[count][name].mean().item() for count in counts]
         axes.loglog(counts, means, "o-", label=_plain(f"{name} {label}"))
     if repeats is not None:
-        axes.axhline(repeats**-0.5, color="grey", linestyle=":", label=" floor")
+        axes.axhline(repeats**-0.5, color="grey", linestyle=":", label="floor")
     axes.set(xlabel="particles", ylabel="signal-to-noise ratio")
     axes.legend()
     return axes
@@ -170,6 +171,12 @@ def _guide_of(source: Any) -> AutoSNF:
     if not isinstance(guide, AutoSNF):
         raise TypeError(f"Pass an SNF, an AutoSNF or a Result, not a {type(source).__name__}.")
     return guide
+
+
+def _kind(layer: Layer) -> str:
+    return (
+        f"{_kind(layer.layer)}, reversed" if isinstance(layer, Reversed) else type(layer).__name__
+    )
 
 
 def _new_axes() -> "Axes":
@@ -184,4 +191,4 @@ def _lost(count: int) -> str:
 
 def _plain(text: str) -> str:
     """Matplotlib reads dollars as mathematics, and hides labels that start with "_"."""
-    return f" {text}".rstrip().replace("$", r"\$")
+    return (f" {text}" if text.startswith("_") else text).rstrip().replace("$", r"\$")

@@ -158,3 +158,27 @@ def test_plot_layers_shows_each_state():
     assert [axes.get_title() for axes in figure.axes] == ["data", "1: Affine", "0: Slice"]
     np.testing.assert_allclose(figure.axes[0].collections[0].get_offsets(), data)
     assert len(snf.plot_layers(flow, n=50).axes[-1].collections[0].get_offsets()) == 50
+
+
+def test_repeated_sampling_follows_the_flow_as_it_changes():
+    flow = snf.SNF(standard_normal(2), [snf.Affine(2)])
+    for shift in (0.0, 3.0):
+        with torch.no_grad():
+            flow.layers[0].loc.fill_(shift)
+        draws = flow.sample(300_000)
+        assert len(draws.unique(dim=0)) > 0.999 * len(draws)
+        assert_mean(draws, shift)
+    flow.sample(2**15)
+    assert flow._sampler.path == "graph"
+    copied = copy.deepcopy(flow)
+    flow.base = dist.Normal(torch.full((2,), 5.0), 1.0).to_event(1)
+    assert_mean(flow.sample(2**15), 8.0)
+    assert_mean(copied.sample(4096), 3.0)
+    assert flow.training
+    with pytest.raises(ValueError, match="n >= 1"):
+        flow.sample(0)
+
+
+def test_a_slice_of_a_chain_shares_its_layers():
+    layers = snf.coupling_block(2)
+    assert isinstance(layers[1:3], snf.Chain) and list(layers[1:3]) == [layers[1], layers[-2]]

@@ -60,7 +60,7 @@ class Captured(Unwatched):
     graph is dropped when anything that ``watched`` can reach changes, and compiled once it has
     lost as much time as compiling takes.
 
-    :param name: what to call the work in a warning.
+    :param name: what to call the work in a warning; None for no warnings.
     :param fold_data: see :class:`Graph`.
     :param patience: the calls to run in Python before recording.
     :param expected_calls: compile early if this many calls would pay for it.
@@ -70,7 +70,7 @@ class Captured(Unwatched):
     def __init__(
         self,
         fn: Callable[..., Sequence[Any]],
-        name: str,
+        name: str | None,
         watched: Sequence[Any] = (),
         *,
         fold_data: bool = False,
@@ -207,7 +207,7 @@ class Captured(Unwatched):
         self._warn("python", f"runs in Python, not as a graph, because {reason}")
 
     def _warn(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
+        if self.name is not None and kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(f"{self.name} {text}.", SlowPathWarning, stacklevel=2)
 

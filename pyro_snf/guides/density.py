@@ -1,5 +1,6 @@
 """A flat model on batches of particles: its density, score and values, each captured."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -220,8 +221,8 @@ class _RowWise:
 
 
 def _as_rows(x: Tensor, batch_dims: int) -> Tensor:
-    x = x.detach().reshape(-1, *x.shape[batch_dims:]).contiguous()
-    return x.clone() if x.is_inference() else x
+    x = x.detach() if batch_dims == 1 else x.detach().reshape(-1, *x.shape[batch_dims:])
+    return x.contiguous().clone() if x.is_inference() else x.contiguous()
 
 
 class _Apply(torch.autograd.Function):
@@ -243,3 +244,7 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[None, int], op: _RowWise, u: Tensor) -> tuple[Tensors, int]:
         return op(u.movedim(in_dims[1], 0)), 0
+
+
+# torch would work it out again at each call.
+_Apply.forward.__signature__ = inspect.signature(_Apply.forward)  # type: ignore[attr-defined]

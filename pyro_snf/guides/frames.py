@@ -33,7 +33,9 @@ class Frames(nn.Module):
             loc = self.loc + self.scale * self.shift
             return as_frames(self.log_weights, loc, self.scale * self.stretch.exp())
         # Adam's noise in D^2 entries would otherwise grow with D^2.
-        lower = self.stretch.tril(-1) / self.loc.shape[1] ** 0.5
+        index = torch.arange(self.loc.shape[1], device=self.loc.device)
+        # As tril, which starts a second thread however small its input.
+        lower = self.stretch * (index[:, None] > index) / len(index) ** 0.5
         stretch = lower + self.stretch.diagonal(0, -2, -1).exp().diag_embed()
         loc = self.loc + (self.scale * self.shift.unsqueeze(-2)).sum(-1)
         return Mixture(self.log_weights, loc, self.scale @ stretch)

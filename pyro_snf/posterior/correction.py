@@ -108,6 +108,7 @@ class Corrector:
                 else _around(guide, frames)
             )
             draws = self._from_tempering(n)
+        settled = not draws.shift and draws.memory.max() < memory_limit(n)
         for _ in range(_MAX_ATTEMPTS):
             if self.mover.spent > self._budget(n) / 2:
                 break
@@ -123,6 +124,8 @@ class Corrector:
         needed = max(draws.rounds - self.least_rounds, self.least_rounds)
         self.least_rounds = needed if draws.shift else max(self.least_rounds // 3, 1)
         self.tick, self.attempts = _silent, 1
+        if frames.size == 1 and settled:  # further moves only sharpened the evidence
+            self.moves_per_stage = 1
         return self, weights, self._bridged(draws)
 
     def state(self) -> dict[str, Any]:

@@ -117,12 +117,14 @@ class HeavyTailed(NamedTuple):
 def _mix(mixture: Mixture, values: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     """The density and score of n points, from each component's in its own frame."""
     log_joint = mixture.log_weights - mixture.log_dets() + values
-    scores = scores * log_joint.softmax(-1).unsqueeze(-1)
+    if mixture.size > 1:
+        scores = scores * log_joint.softmax(-1).unsqueeze(-1)
     if mixture.dense:
         columns = scores.permute(1, 2, 0)
         score = torch.linalg.solve_triangular(mixture.scale.mT, columns, upper=True).sum(0).T
     else:
-        score = (scores / mixture.scale).sum(-2)
+        scores = scores / mixture.scale
+        score = scores.sum(-2) if mixture.size > 1 else scores.squeeze(-2)
     return log_sum(log_joint, -1), score.nan_to_num(0.0, 0.0, 0.0)
 
 
