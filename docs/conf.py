@@ -1,9 +1,9 @@
 """The Sphinx site. Build it with ``make docs``."""
 
-from importlib.metadata import version
+from importlib import metadata
 
 project = "pyro_snf"
-release = version(project)
+release = metadata.version(project)
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
 exclude_patterns = ["**/.ipynb_checkpoints"]
 
@@ -17,6 +17,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 # The notebooks are committed with their outputs, and `make tutorials` runs them.
 nb_execution_mode = "off"
+nb_merge_streams = True
 
 add_module_names = False
 autodoc_inherit_docstrings = False

@@ -71,7 +71,7 @@ def fit(
                 second = _attempt(guide, loss, _LONG_RUN, bar, ours)[0]
                 second.losses[:0] = result.losses
                 result = second
-        bar.set_description("ok" if result.diagnostics.ok else "FAILED")
+        bar.set_description_str("ok" if result.diagnostics.ok else "FAILED")
     except KeyboardInterrupt as interrupt:
         if guide.is_set_up:
             interrupt.guide = guide  # type: ignore[attr-defined]
@@ -94,13 +94,13 @@ def _attempt(
     batched = guide.density.batched
     if loss is None:
         loss = Trace_ELBO((64 if (steps or 0) >= _LONG_RUN else 32) if batched else 4)
-    bar.set_description("training")
+    bar.set_description_str("training")
     try:
         training = train(guide, loss, steps, report)
     finally:
         if ours:
             guide.leave_store()
-    bar.set_description("correcting")
+    bar.set_description_str("correcting")
     size = min(guide.density.affordable(4096), 4096 if batched else 2048)
     corrector, weights, draws = Corrector.tuned(guide, size, bar.update)
     diagnostics = diagnose(corrector, weights, draws, training.problems)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_snf.core import Layer, Reversed
+from pyro_snf.evaluation import evaluating
 from pyro_snf.flow import SNF
 from pyro_snf.guides.auto import AutoSNF
 from pyro_snf.posterior.result import Result
@@ -61,10 +62,11 @@ def plot_weights(
     """
     if isinstance(source, SNF):
         chains = source.chains(condition)
-        if chains.target is None or chains.batch_shape:
+        if chains.target is None or chains.batch_shape.numel() > 1:
             raise ValueError("plot_weights needs a flow with a target, and at most one condition.")
-        path = chains.push(torch.Size([n]))
-        log_weights = chains.target(path.value) - path.log_density
+        with evaluating(source):
+            path = chains.push(torch.Size([n, *chains.batch_shape]))
+            log_weights = (chains.target(path.value) - path.log_density).flatten()
     else:
         log_weights = _guide_of(source).weighted(n)[1]
     log_weights = log_weights.double().cpu().nan_to_num(-math.inf, -math.inf, -math.inf)
@@ -105,9 +107,9 @@ def plot_layers(
     source = flow if isinstance(flow, SNF) else _guide_of(flow)
     states: Sequence[Tensor]
     if isinstance(source, SNF):
-        states = (
-            source.push(n, condition) if data is None else source.pull(data, condition)
-        ).states
+        with evaluating(source):  # or the data would set a new ActNorm
+            path = source.push(n, condition) if data is None else source.pull(data, condition)
+        states = path.states
     elif data is None and condition is None:
         states = source.states(n)
     else:

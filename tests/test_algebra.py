@@ -110,3 +110,12 @@ def test_a_likelihood_takes_few_passes_and_keeps_its_precision(centre, unit):
 def test_division_stays_exact():
     days = 49 * torch.arange(100, dtype=torch.float64)
     assert as_graph(lambda x: [(x / 49 + 1).floor()], [days])([days])[0].equal(days / 49 + 1)
+
+
+def test_a_gradient_that_does_not_broadcast():
+    def run(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(torch.nn.functional.gelu(x).sum(1).square().sum(), x)
+
+    x = torch.randn(5, 7)
+    torch.testing.assert_close(as_graph(run, [x])([x]), list(run(x)))

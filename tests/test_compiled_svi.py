@@ -417,3 +417,39 @@ print(svi.path, guide.median()["z"].item())
     path, mean = done.stdout.split()
     assert path == "graph" and float(mean) == pytest.approx(0.75, abs=0.15)
     assert done.stderr.count("SlowPathWarning") == 1 and "C++ compiler" in done.stderr
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
+def test_a_recurrent_cell_that_is_called_twice_alike(kind):
+    def script(engine):
+        cell, x = kind(2, 3), torch.randn(4, 2)
+
+        def model():
+            start = pyro.param("start", lambda: torch.randn(4, 3))
+            for call in range(2):
+                state = pyro.module("cell", cell)(
+                    x, start if kind is torch.nn.GRUCell else (start,) * 2
+                )
+                pyro.factor(f"call_{call}", -(state[0] - call).square().sum())
+
+        svi = engine(model, lambda: None, adam(), Trace_ELBO())
+        return svi, [svi.step() for _ in range(6)]
+
+    compare(script)
+
+
+def test_an_attribute_that_comes_to_hide_that_of_its_class():
+    class Model:
+        shift = 0.0
+
+        def __call__(self):
+            pyro.sample("z", dist.Normal(self.shift, 1.0))
+
+    def script(engine):
+        model = Model()
+        svi = engine(model, mean_field(model), adam(), Trace_ELBO())
+        losses = [svi.step() for _ in range(4)]
+        model.shift = 5.0
+        return svi, losses + [svi.step() for _ in range(8)]
+
+    compare(script)

@@ -98,3 +98,10 @@ def test_plot_weights(result):
         snf.plot_weights(snf.coupling_flow(2))
     with pytest.raises(TypeError, match="AutoSNF"):
         snf.plot_weights([1.0])
+
+
+def test_a_picture_leaves_the_flow_as_it_was():
+    flow = snf.glow_flow(2, blocks=1)
+    before = {name: x.clone() for name, x in flow.state_dict().items()}
+    snf.plot_layers(flow, 9 + torch.randn(50, 2))
+    torch.testing.assert_close(flow.state_dict(), before)

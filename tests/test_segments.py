@@ -1,6 +1,7 @@
 """A graph that is cut at its repeats gives what the whole gives, and is compiled in part."""
 
 import random
+import threading
 
 import pyro
 import pytest
@@ -109,3 +110,29 @@ def test_a_short_run_is_not_compiled(compiled):
     for _ in range(100):
         svi.step(*schools_data())
     assert svi.path == "graph" and not compiled
+
+
+def test_a_second_thread_stays_out_of_the_buffers(monkeypatch):
+    buffer, seen = torch.zeros(3), []
+
+    def interrupted(tensors):
+        torch.neg(tensors[0], out=buffer)
+        if ready and threading.current_thread() is threading.main_thread():
+            other = threading.Thread(target=lambda: seen.extend(negate(torch.full((3,), 7.0))))
+            other.start()
+            other.join()
+        return [buffer]
+
+    monkeypatch.setattr(native, "_compile", lambda *_, on_gpu: lambda: interrupted)
+    negate = Captured(lambda x: [-x], "Negation", expected_calls=1e12)
+    for ready in [False] * 14 + [True]:  # noqa: B007
+        assert negate(torch.ones(3))[0].tolist() == [-1] * 3
+    assert negate.path == "native" and seen[0].tolist() == [-7] * 3
+
+
+def test_autocast_has_a_graph_of_its_own():
+    square, x = Captured(lambda x: [(x @ x).float()], "A square"), torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        for _ in range(3):
+            square(x)
+    assert square.path == "graph" and square(x)[0].equal(x @ x)

@@ -202,7 +202,8 @@ class _Algebra:
     def _pointwise(self, node: fx.Node) -> _Term | None:
         if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or len(node.kwargs):
             return None
-        if node.target is aten.clone.default:  # its purpose is its layout
+        # The purpose of one is its layout, and the other does not broadcast.
+        if node.target in (aten.clone.default, aten.gelu_backward.default):
             return None
 
         def narrowed(arg: Any) -> Any:

@@ -87,11 +87,13 @@ class Captured(Unwatched):
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._can_compile = True
         self._warned: set[str] = set()
+        #: A lock that can be copied and pickled: popping from a list is atomic.
+        self._turn = [None]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if (recorder := active_recorder()) is not None:
             return self.fn(*args) if recorder.inline else self._nest(recorder, args)
-        return self._call(args)[0]
+        return self._replay(*args)
 
     def _nest(self, recorder: Recorder, args: tuple[Any, ...]) -> Sequence[Any]:
         """Appear in an outer recording as one call, however large this function is."""
@@ -103,12 +105,19 @@ class Captured(Unwatched):
         return result
 
     def _replay(self, *args: Any) -> Sequence[Any]:
-        return self._call(args)[0]
+        try:
+            self._turn.pop()
+        except IndexError:  # another thread is using the graph's buffers
+            return self.fn(*args)
+        try:
+            return self._call(args)[0]
+        finally:
+            self._turn.append(None)
 
     def _call(self, args: tuple[Any, ...], hurry: bool = False) -> tuple[Sequence[Any], _Entry]:
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        modes = (torch.get_default_dtype(), Distribution._validate_args)
+        modes = (torch.get_default_dtype(), Distribution._validate_args, _autocasts())
         entry = self._entry((modes, *[_signature(arg, tensors, objects) for arg in args]), objects)
         if entry.graph is not None:
             try:
@@ -210,6 +219,11 @@ class Captured(Unwatched):
         if self.name is not None and kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(f"{self.name} {text}.", SlowPathWarning, stacklevel=2)
+
+
+def _autocasts() -> Hashable:
+    kinds = ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ()
+    return tuple((torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in kinds)
 
 
 def _seconds(graph: Graph) -> float:

@@ -106,7 +106,7 @@ class Graph:
     def _checked_run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         try:
             values = self._run(*inputs, *self._held)
-        except (AttributeError, IndexError, RuntimeError) as error:
+        except (IndexError, RuntimeError) as error:
             if isinstance(error, torch.linalg.LinAlgError) and not self._checked:
                 raise
             # If the fault is the user's, their own code will raise it in its usual form.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pyro_snf.compile.record import Recording
+from pyro_snf.compile.record import CaptureError, Recording
 
 aten = torch.ops.aten
 
@@ -50,6 +50,8 @@ def keep_layouts(recording: Recording) -> set[fx.Node]:
 
 
 def strided(x: Tensor, stride: tuple[int, ...]) -> Tensor:
+    if x is None:  # as an LSTM's workspace is, without gradients
+        raise CaptureError("one of its operations gives less when it is replayed")
     return x if x.stride() == stride else x.new_empty_strided(x.shape, stride).copy_(x)
 
 
@@ -83,7 +85,9 @@ def reuse_memory(graph: fx.Graph, able: Container[Any]) -> None:
         if node.target in able or node.target is aten.mm.default:
             owner[node] = node
         else:  # a view, for all that we know
-            owner[node] = owner[sources[0]] if sources and _may_alias(node) else None
+            owner[node] = (
+                owner[sources[0]] if sources and node.meta.get("root") is not node else None
+            )
         last.update({owner[source]: node for source in sources})
     for node in graph.nodes:
         if node.target not in able or node.meta["shape"].numel() < _WORTH_REUSING:
@@ -99,7 +103,3 @@ def reuse_memory(graph: fx.Graph, able: Container[Any]) -> None:
             ):
                 node.update_kwarg("out", source)
                 break
-
-
-def _may_alias(node: fx.Node) -> bool:
-    return node.meta.get("root") is not node or node.target is aten.unsafe_split.Tensor

@@ -38,6 +38,11 @@ _IN_PLACE_VIEWS = {
     aten.squeeze_.dims: aten.squeeze.dims,
     aten.unsqueeze_.default: aten.unsqueeze.default,
 }
+#: Their schemas do not say that they give views, into which recurrent cells then write.
+_HIDDEN_VIEWS = {
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 #: On a tensor that has no views, these are recorded as giving a new one, which is then pure.
 _IN_PLACE = {
     getattr(getattr(aten, f"{name}_"), overload): getattr(getattr(aten, name), overload)
@@ -153,13 +158,13 @@ class Recorder(TorchDispatchMode):
             self._freeze(args, result)
         elif op in _IN_PLACE_VIEWS and self._node(args[0]).op != "placeholder":
             self.add(_IN_PLACE_VIEWS[op], args, kwargs, result)
-        elif op in _IN_PLACE and self._is_alone(args[0]) and _are_alike(args):
+        elif op in _IN_PLACE and self._is_alone(args[0]) and _keeps_dtype(op, args):
             self.add(_IN_PLACE[op], args, kwargs, result)
         elif op is aten.normal_.default and len(args) == 1 and self._is_alone(args[0]):
             options = {"dtype": result.dtype, "device": result.device}
             self.add(aten.randn.default, (list(result.shape),), options, result)
         else:
-            self.add(op, args, kwargs, result)
+            self.add(_HIDDEN_VIEWS.get(op, op), args, kwargs, result)
         return result
 
     def _is_alone(self, tensor: Tensor) -> bool:
@@ -252,15 +257,13 @@ class Recorder(TorchDispatchMode):
         return positions
 
 
-def _are_alike(args: tuple[Any, ...]) -> bool:
+def _keeps_dtype(op: Any, args: tuple[Any, ...]) -> bool:
     """Whether the operation would give the first argument's dtype if it were not in place."""
     first = args[0]
-    return all(
-        x.dtype in (first.dtype, torch.bool)
-        if isinstance(x, Tensor)
-        else first.is_floating_point() or x is None
-        for x in args[1:]
-    ) and (first.is_floating_point() or first.dtype == torch.bool)
+    if op.__name__.startswith("logical"):
+        return first.dtype == torch.bool
+    others = (x.dtype for x in args[1:] if isinstance(x, Tensor))
+    return first.is_floating_point() and {first.dtype, torch.bool}.issuperset(others)
 
 
 def is_library(module: str | None) -> bool:

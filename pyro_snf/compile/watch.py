@@ -195,6 +195,9 @@ class Watch:
         state = getattr(instance, "__dict__", None)
         if not isinstance(state, dict):
             return
+        if not is_library(classes[0].__module__):  # a new attribute may hide one of the class's
+            name = f"the attributes of a {classes[0].__name__}"
+            self._contents.append(_Contents(name, state.keys(), list(state), True))
         # Library code is not searched for names, so any attribute of its classes may matter.
         if any(
             is_library(c.__module__) and c not in (object, nn.Module, PyroModule) for c in classes

@@ -43,6 +43,7 @@ class Diagnostics(Displayed):
 
     #: What failed, each as a sentence.
     problems: tuple[str, ...]
+    #: The log of the marginal likelihood.
     log_evidence: float
     #: The Monte Carlo standard error of the log evidence.
     log_evidence_error: float
@@ -56,7 +57,9 @@ class Diagnostics(Displayed):
     tempered: bool
     #: The guide's frames: one for each mode found, or several for a curved one.
     components: int
+    #: The rounds of moves that corrected the draws.
     rounds: int
+    #: The share of the last round's proposals that were accepted.
     acceptance: float
     #: The worst correlation of a coordinate with its value before the moves.
     memory: float
@@ -66,6 +69,7 @@ class Diagnostics(Displayed):
     effective_sample_size: float
     #: The share of the correction's last trajectories that diverged.
     divergences: float
+    #: Each of the guide's layers, with its acceptance rate and share of divergent paths.
     layers: tuple[LayerReport, ...]
 
     @property
@@ -77,13 +81,13 @@ class Diagnostics(Displayed):
         route = "tempering" if self.tempered else "weights"
         rows = {
             "log evidence": f"{self.log_evidence:.3f} +/- {self.log_evidence_error:.3f}",
-            "guide": f"ELBO {self.elbo:.3f}, {self.components} component(s)",
+            "guide": f"ELBO {self.elbo:.3f}, {self.components} frame(s)",
             **{f"layer {index}": str(layer) for index, layer in enumerate(self.layers)},
             "weights": f"{self.efficiency:.0%} effective, Pareto k {self.pareto_k:.2f}",
             "correction": f"{route}, then {self.rounds} rounds of moves, "
             f"{self.acceptance:.0%} accepted, {self.divergences:.1%} diverged",
             "draws": f"worth {self.effective_sample_size:.0f} independent ones, "
-            f"correlation left {self.memory:.2f}",
+            f"correlation left {max(self.memory, 0):.2f}",
             "populations": f"{POPULATIONS}, R-hat {self.r_hat:.3f}",
         }
         title = "Verdict: ok" if self.ok else "Verdict: do not trust this fit"

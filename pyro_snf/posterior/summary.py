@@ -35,4 +35,7 @@ def _rounded(numbers: list[Tensor], unit: Tensor) -> list[str]:
     places = 2 - int(unit.log10().floor().nan_to_num(0, 0, 0))
     if -4 <= places <= 7:
         return [f"{x:.{max(places, 0)}f}" for x in numbers]
-    return [f"{x:.5g}" for x in numbers]
+    sizes = (int(x.abs().log10().floor().nan_to_num(0, 0, 0)) for x in numbers)
+    return [
+        f"{x:.{min(max(size + places, 0), 15)}e}" for x, size in zip(numbers, sizes, strict=True)
+    ]
