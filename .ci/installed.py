@@ -12,7 +12,6 @@ ROOT = Path(__file__).resolve().parents[1]
 
 if __name__ == "__main__":
     (source,) = sys.argv[1:]
-    source = source if source.startswith("git+") else Path(source).resolve().as_uri()
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     checks = """
 import importlib.resources
@@ -23,6 +22,6 @@ assert (importlib.resources.files("pyro_snf") / "py.typed").is_file()
         venv.create(folder, with_pip=True)
         python, constraints = Path(folder, "bin", "python"), ROOT / "constraints.txt"
         install = ["-m", "pip", "install", "--quiet", "--constraint", constraints]
-        subprocess.run([python, *install, f"pyro_snf[plot] @ {source}"], check=True)
+        subprocess.run([python, *install, source, "matplotlib"], check=True)
         environment = os.environ | {"MPLBACKEND": "Agg"}
         subprocess.run([python, "-Ic", example + checks], cwd=folder, env=environment, check=True)
