@@ -136,3 +136,17 @@ def test_autocast_has_a_graph_of_its_own():
         for _ in range(3):
             square(x)
     assert square.path == "graph" and square(x)[0].equal(x @ x)
+
+
+def test_a_recursion_over_data_is_a_repeat(compiled):
+    data = torch.randn(300, dtype=torch.float64).tolist()
+
+    def run(rate):
+        level = rate
+        for value in data:
+            level = (value - level * rate).tanh() + value
+        return [level]
+
+    first, second = torch.rand(2, 5, dtype=torch.float64)
+    assert_same(natively(run, [first]), run, [second])
+    assert sum(compiled) < 150

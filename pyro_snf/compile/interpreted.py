@@ -1,7 +1,7 @@
 """Tuning a graph that Python is to run, one call for each operation."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -57,25 +57,33 @@ def tune_for_python(recording: Recording) -> None:
     """Call torch's direct bindings, with tensors for numbers: half the time of an operation."""
     numbers: dict[Hashable, fx.Node] = {}
 
-    def number(node: Any) -> fx.Node:
-        value, dtype = node.args[1], node.meta["dtype"]
-        if (key := (repr(value), dtype)) not in numbers:
-            numbers[key] = recording.constant(torch.tensor(value, dtype=dtype, device="cpu"))
+    def shared(number: Tensor) -> fx.Node:
+        if (key := (repr(number.item()), number.dtype)) not in numbers:
+            numbers[key] = recording.constant(number)
         return numbers[key]
 
     for node in list(recording.graph.nodes):
         if node.target is aten.add.Tensor:
             _absorb_product(node, recording)
-        elif node.target is aten.rsub.Scalar and _has_number(node) and not node.kwargs:
-            node.target, node.args = aten.sub.Tensor, (number(node), node.args[0])
+    lift_numbers(recording, shared)
     reuse_memory(recording.graph, _POINTWISE)
-    for node in list(recording.graph.nodes):
-        if node.target in _ARITHMETIC:
-            if len(node.args) > 2:
-                node.args, node.kwargs = node.args[:2], {**node.kwargs, "alpha": node.args[2]}
-            if _has_number(node):
-                node.update_arg(1, number(node))
+    for node in recording.graph.nodes:
+        if node.target in _ARITHMETIC and len(node.args) > 2:
+            node.args, node.kwargs = node.args[:2], {**node.kwargs, "alpha": node.args[2]}
         node.target = _BINDINGS.get(node.target, node.target)
+
+
+def lift_numbers(recording: Recording, holder: Callable[[Tensor], fx.Node]) -> None:
+    """Make each Python number in arithmetic a tensor, for which ``holder`` gives a node."""
+    for node in list(recording.graph.nodes):
+        turned = node.target is aten.rsub.Scalar and not node.kwargs
+        if (turned or node.target in _ARITHMETIC) and _has_number(node):
+            number = holder(torch.tensor(node.args[1], dtype=node.meta["dtype"], device="cpu"))
+            if turned:
+                node.target, node.args = aten.sub.Tensor, (number, node.args[0])
+            else:
+                node.target = cast(Any, node.target).overloadpacket.Tensor
+                node.update_arg(1, number)
 
 
 def _absorb_product(node: fx.Node, recording: Recording) -> None:

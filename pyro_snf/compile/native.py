@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from pyro_snf.compile.buffers import with_kept_buffers
+from pyro_snf.compile.interpreted import lift_numbers
 from pyro_snf.compile.record import Recording, is_random
 from pyro_snf.compile.repeats import stretches
 from pyro_snf.compile.segments import in_segments
@@ -35,20 +36,22 @@ _DRAWS: dict[Any, Any] = {
 def compile_natively(recording: Recording, given: dict[fx.Node, Tensor]) -> Callable[..., Any]:
     """The graph as a function of the values of ``given``, which has all of its placeholders."""
     on_gpu = any(tensor.is_cuda for tensor in given.values())
-    fills = [] if on_gpu else _hoist_draws(recording)
+    noise: dict[fx.Node, Tensor] = {}
+    fills = [] if on_gpu else _hoist_draws(recording, noise)
+    if not on_gpu:  # steps that differ only in their numbers are then repeats too
+        lift_numbers(recording, recording.constant)
     parts = stretches(recording)
     if on_gpu:  # the replay of one CUDA graph would overwrite what the last repeat gave
         parts = [[node for part in parts for node in part]]
     for node in recording.graph.nodes:
         _keep_inside_loops(node)
-    examples = {node: x.detach() for node, x in (given | recording.noise).items()}
-    run = in_segments(recording, parts, examples, partial(_compile, on_gpu=on_gpu))
-    noise = list(recording.noise.values())
+    held = noise | {node: x for node, x in recording.constants.items() if node not in given}
+    run = in_segments(recording, parts, given, held, partial(_compile, on_gpu=on_gpu))
 
     def call(*tensors: Tensor) -> Any:
         for fill in fills:
             fill()
-        return run(*tensors, *noise)
+        return run(*tensors)
 
     return call
 
@@ -65,8 +68,10 @@ def _keep_inside_loops(node: Any) -> None:
         node.target, node.args = _running_sum, node.args[:1]
 
 
-def _hoist_draws(recording: Recording) -> list[Callable[[], Tensor]]:
-    """If no noise depends on a value, make it an input. Gives the calls that draw it, in order."""
+def _hoist_draws(
+    recording: Recording, buffers: dict[fx.Node, Tensor]
+) -> list[Callable[[], Tensor]]:
+    """If no noise depends on a value, add it to ``buffers``. Gives the calls that draw it."""
     draws = [node for node in recording.graph.nodes if is_random(node.target)]
     if not all(
         node.target in _DRAWS and node.meta["contiguous"] and node not in recording.mutated
@@ -81,7 +86,7 @@ def _hoist_draws(recording: Recording) -> list[Callable[[], Tensor]]:
         fills.append(partial(_DRAWS[nodes[0].target], noise))
         for node, part in zip(nodes, noise.split(sizes), strict=True):
             part = part.view(node.meta["shape"])
-            recording.noise[new := recording.placeholder(part)] = part
+            buffers[new := recording.placeholder(part)] = part
             node.replace_all_uses_with(new)
             recording.graph.erase_node(node)
     return fills

@@ -71,8 +71,6 @@ class Recording:
     #: Tensors that the call found by itself: parameters, buffers, data in closures.
     externals: dict[fx.Node, Tensor] = field(default_factory=dict)
     constants: dict[fx.Node, Tensor] = field(default_factory=dict)
-    #: Buffers that are filled with random numbers before each run.
-    noise: dict[fx.Node, Tensor] = field(default_factory=dict)
     #: Roots whose memory is written in place.
     mutated: set[fx.Node] = field(default_factory=set)
     #: Booleans that must hold, each with the line of code that relied on it.

@@ -55,13 +55,15 @@ class _Segment:
 def in_segments(
     recording: Recording,
     stretches: list[list[fx.Node]],
-    examples: dict[fx.Node, Tensor],
+    given: dict[fx.Node, Tensor],
+    held: dict[fx.Node, Tensor],
     compiler: Compiler,
 ) -> Callable[..., Any]:
-    """The graph as a function of the keys of ``examples``, with each distinct stretch compiled.
+    """The graph as a function of the keys of ``given``, with each distinct stretch compiled.
 
-    A call may overwrite what the last one gave.
+    It holds the other placeholders' values. A call may overwrite what the last one gave.
     """
+    examples = {node: x.detach() for node, x in (given | held).items()}
     segments = _joining_singles([_Segment(own, recording, examples) for own in stretches])
     results = recording.graph.output_node().all_input_nodes
     wanted = {*results, *(node for segment in segments for node in segment.inputs)}
@@ -71,15 +73,16 @@ def in_segments(
     functions = {key: _Function(group, wanted, compiler) for key, group in groups.items()}
 
     # As source, since a loop over the calls would take as long as small ones do.
-    lines, scope = [], {}
+    scope: dict[str, Any] = {node.name: x for node, x in held.items()}
+    lines = []
     for index, segment in enumerate(segments):
         function = functions[segment.key]
         scope[f"call_{index}"] = function.make()
         taken = _names(segment.inputs[i] for i in function.inputs)
-        given = _names(segment.nodes[i] for i in function.outputs)
-        lines.append(f"[{given}] = call_{index}([{taken}])")
+        made = _names(segment.nodes[i] for i in function.outputs)
+        lines.append(f"[{made}] = call_{index}([{taken}])")
     lines.append(f"return [{_names(results)}]")
-    exec("\n    ".join([f"def run({_names(examples)}):", *lines]), scope)
+    exec("\n    ".join([f"def run({_names(given)}):", *lines]), scope)
     return scope["run"]
 
 
@@ -108,10 +111,9 @@ class _Function:
         self.inputs: list[int] = []
         copies, examples, numbers = {}, [], {}
         for index, node in enumerate(first.inputs):
-            value = recording.constants.get(node)
-            same = all(segment.inputs[index] is node for segment in group)
-            if same and value is not None and not value.dim():
-                numbers[node] = value  # the compiler writes these into its code
+            values = {_number(segment.inputs[index], recording) for segment in group}
+            if len(values) == 1 and None not in values:
+                numbers[node] = recording.constants[node]  # the compiler writes these into its code
                 continue
             copies[node] = graph.placeholder(f"input{index}")
             self.inputs.append(index)
@@ -131,6 +133,11 @@ class _Function:
         ends = (copies[first.nodes[index]] for index in self.outputs)
         graph.output(tuple(graph.call_function(aten.clone.default, (x,), dense) for x in ends))
         self.make = compiler(fx.GraphModule({}, graph), examples)
+
+
+def _number(node: fx.Node, recording: Recording) -> str | None:
+    value = recording.constants.get(node)
+    return None if value is None or value.dim() else repr(value.item())
 
 
 def _must_run(node: fx.Node) -> bool:
