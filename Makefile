@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCHMARKS ?= nuts sizes tempered_smc dais_step compiled_step stock_svi flow_step vae_step \
-	scaling imports reference known_answers modes calibration large tight_guides double_well inverse_problem snr mnist diffusion
+	scaling imports reference known_answers modes calibration large tight_guides double_well \
+	inverse_problem snr mnist diffusion
 
 .PHONY: demo test lint tutorials docs wheel bench
 
