@@ -16,7 +16,8 @@ BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if BLOCK.search(PAGES[name])))
-def test_examples_run(name):
+def test_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     exec("\n".join(BLOCK.findall(PAGES[name])), namespace)
     if "result" in namespace:
