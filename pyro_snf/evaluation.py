@@ -13,6 +13,7 @@ from pyro_snf.compile.captured import Captured
 
 #: Numbers in one batch of vectors: enough to keep the processor busy, and few enough to fit.
 _CHUNK = 1 << 20
+#: Draws in one batch: few enough to bound their memory, and enough to occupy every core.
 _DRAWS = 1 << 15
 #: Rows are taken few enough at a time for this many particles each.
 _PARTICLES = 64
@@ -35,9 +36,9 @@ def _capacity(dim: int) -> int:
     return max(1, _CHUNK // max(dim, 256))
 
 
-def batch_sizes(n: int) -> list[int]:
-    """``n`` draws in batches that bound their memory, and still occupy every core."""
-    return [min(_DRAWS, n - done) for done in range(0, n, _DRAWS)]
+def batch_sizes(n: int, most: int = _DRAWS) -> list[int]:
+    """``n`` as full batches and a remainder."""
+    return [min(most, n - done) for done in range(0, n, most)]
 
 
 def chunks(
@@ -69,8 +70,7 @@ def log_mean_weights(
 
     parts = list(chunks(x, condition, x.shape[1], particles))
     rounds = math.ceil(particles / max(1, _capacity(x.shape[1]) // len(parts[0][0])))
-    most = math.ceil(particles / rounds)
-    counts = [min(most, particles - done) for done in range(0, particles, most)]
+    counts = batch_sizes(particles, math.ceil(particles / rounds))
     calls = len(parts) * rounds
     captured = Captured(log_sum, "The likelihood", [module], patience=8, expected_calls=calls)
     totals = x.new_full((len(x),), -math.inf)

@@ -107,9 +107,7 @@ def _one_for_all(*tensors: Tensor) -> bool:
 
 
 def _is_unweighted(options: dict[str, Any]) -> bool:
-    return {key: x for key, x in options.items() if x is not None}.keys() == {"reduction"} and (
-        options["reduction"] == "none"
-    )
+    return {key: x for key, x in options.items() if x is not None} == {"reduction": "none"}
 
 
 def _is_mask(index: Any) -> bool:

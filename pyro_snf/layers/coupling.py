@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyro_snf.conditioning import joined
 from pyro_snf.layers.bijection import Bijection
-from pyro_snf.layers.elementwise import Kind, elementwise_map
+from pyro_snf.layers.elementwise import AffineMap, Kind, elementwise_map
 from pyro_snf.layers.networks import HIDDEN, dense
 
 
@@ -45,7 +45,9 @@ class Coupling(Bijection):
         return self._couple(y, condition, inverse=True)
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, {'affine' if self.elementwise.size == 2 else 'spline'}"
+        return (
+            f"dim={self.dim}, {'affine' if isinstance(self.elementwise, AffineMap) else 'spline'}"
+        )
 
     def _couple(self, x: Tensor, condition: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         kept, changed = x.split([self.kept, self.dim - self.kept], -1)
